@@ -1,0 +1,28 @@
+"""A numerical correctness harness for Triton kernels. Names load on first use, so importing this is free."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Close": "verify.fuzz.contract",
+    "DeviceFault": "verify.device.faults",
+    "Dim": "verify.fuzz.contract",
+    "Operand": "verify.fuzz.contract",
+    "Ulp": "verify.fuzz.contract",
+    "assert_accurate": "verify.fuzz.assertion",
+    "check": "verify.fuzz.api",
+    "cpu_device": "verify.device",
+    "evaluate": "verify.functions.evaluate",
+    "kernel": "verify.fuzz.contract",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'verify' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
