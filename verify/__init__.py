@@ -5,6 +5,7 @@ from typing import Any
 
 _HOMES = {
     "Close": "verify.fuzz.contract",
+    "Depends": "verify.fuzz.contract",
     "DeviceFault": "verify.device.faults",
     "Dim": "verify.fuzz.contract",
     "Operand": "verify.fuzz.contract",

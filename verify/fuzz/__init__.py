@@ -1,0 +1,1 @@
+"""Kernel checks. Nothing is imported here, so that declaring a kernel does not load torch."""

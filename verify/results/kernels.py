@@ -1,0 +1,82 @@
+"""What checking one kernel gives."""
+
+from dataclasses import dataclass, field
+
+KINDS = (
+    "inaccurate",
+    "special-value",
+    "tf32",
+    "out-of-bounds",
+    "misaligned",
+    "uninitialized",
+    "input-mutated",
+    "race",
+    "nondeterministic",
+    "index-overflow",
+    "wrong-shape",
+    "wrong-dtype",
+    "gradient",
+    "launch-refused",
+    "exception",
+    "crash",
+)
+
+
+@dataclass
+class Finding:
+    """One cause of failure, shown on the smallest example that was found for it."""
+
+    kind: str  # one of KINDS
+    severity: str  # "fail" or "warn"
+    message: str  # what is wrong and where: got against exact against budget
+    example: str = ""  # the shrunk inputs, one operand a line
+    condition: str = ""  # what the failing examples share: "only when n is not a multiple of 32"
+    location: str = ""  # "file:line" in the kernel, where known
+    count: int = 1  # examples that showed it
+    waived: str = ""  # the user's reason, if this kind is waived; the severity is then "warn"
+    case: str = ""  # path of the saved case
+    script: str = ""  # path of the standalone script
+    replay: str = ""  # the shell command that replays the case
+
+
+@dataclass
+class Accuracy:
+    """Largest errors in one dtype, in ULP of the output, on examples with ordinary values. None: not measured."""
+
+    dtype: str
+    max_ulp: float | None = None
+    torch_max_ulp: float | None = None  # the reference itself, run by torch on the CPU
+    baselines: dict[str, float | None] = field(default_factory=dict)  # other implementations, by the user's name
+
+
+@dataclass
+class Coverage:
+    """How many judged examples fell in each class. A class that was never reached is absent."""
+
+    dtypes: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, int] = field(default_factory=dict)  # "empty", "one", "prime", "past a block", ...
+    layouts: dict[str, int] = field(default_factory=dict)
+    values: dict[str, int] = field(default_factory=dict)
+    checks: dict[str, int] = field(default_factory=dict)  # "values", "gradients", "autotune configs", ...
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # dimension name: [smallest, largest]
+
+
+@dataclass
+class KernelResult:
+    name: str
+    verdict: str  # "pass", "fail" or "unchecked"
+    examples: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    reason: str = ""  # why the verdict is "unchecked"
+    device: str = ""
+    seed: int = 0
+    signature: str = ""
+    accuracy: list[Accuracy] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    wide_share: float = 0.0  # share of elements, on ordinary values, whose budget exceeds the exact value
+    audited: int = 0  # examples whose exact values mpmath recomputed
+    notes: list[str] = field(default_factory=list)  # what was left out, and why
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
