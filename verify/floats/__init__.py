@@ -1,0 +1,22 @@
+"""Floating-point formats, ULP arithmetic and edge values, on NumPy arrays."""
+
+from verify.floats.edges import edge_values
+from verify.floats.formats import FORMATS, Format, dtype_named, is_float
+from verify.floats.text import parse_number, to_text
+from verify.floats.ulp import from_ordinal, ordinal, round_to, spacing, steps_between, ulp_error
+
+__all__ = [
+    "FORMATS",
+    "Format",
+    "dtype_named",
+    "edge_values",
+    "from_ordinal",
+    "is_float",
+    "ordinal",
+    "parse_number",
+    "round_to",
+    "spacing",
+    "steps_between",
+    "to_text",
+    "ulp_error",
+]

@@ -1,0 +1,55 @@
+"""The binary floating-point formats that Triton computes in, under torch's names."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int
+    precision: int  # significant bits, the hidden one included
+    min_exponent: int  # of the smallest normal value
+    max: float
+    has_infinity: bool = True
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtype_named(self.name)
+
+    @property
+    def max_exponent(self) -> int:
+        return math.frexp(self.max)[1] - 1
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**self.min_exponent
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return 2.0 ** (self.min_exponent - self.precision + 1)
+
+
+FORMATS = {
+    each.name: each
+    for each in (
+        Format("float64", 64, 53, -1022, float.fromhex("0x1.fffffffffffffp1023")),
+        Format("float32", 32, 24, -126, float.fromhex("0x1.fffffep127")),
+        Format("float16", 16, 11, -14, 65504.0),
+        Format("bfloat16", 16, 8, -126, float.fromhex("0x1.fep127")),
+        Format("float8_e5m2", 8, 3, -14, 57344.0),
+        Format("float8_e4m3fn", 8, 4, -6, 448.0, has_infinity=False),
+    )
+}
+
+
+def is_float(name: str) -> bool:
+    return name in FORMATS
+
+
+def dtype_named(name: str) -> np.dtype:
+    """The NumPy dtype of a float or integer type; NumPy alone lacks bfloat16 and fp8."""
+    return np.dtype(getattr(ml_dtypes, name, name))

@@ -1,0 +1,118 @@
+"""What the ULP report records for one overload of one function.
+
+Inputs and results are text that round-trips: hex for floats, decimal for integers. Errors are finite numbers or None.
+An input is *ordinary* if it, the exact value and the result are all finite, normal and not zero.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Case:
+    """One input and what became of it."""
+
+    inputs: list[str]
+    result: str
+    expected: str  # the correctly rounded result
+    exact: str  # decimal, to more digits than the result has
+    ulp: float | None  # None where a NaN or an infinity leaves no distance
+    steps: int | None  # representable values between the result and `expected`: NVIDIA's measure
+    confirmed: bool  # `exact` comes from mpmath or from integer arithmetic
+
+
+@dataclass
+class Bin:
+    """The ordinary inputs with `low < error <= high`. The first bin includes 0 and the last has no `high`."""
+
+    low: float
+    high: float | None
+    count: int
+
+
+@dataclass
+class Profile:
+    """Error against input, for one sign of one argument.
+
+    Span `i` holds the magnitudes from `2**edges[i]` up to `2**edges[i + 1]`. It is one binade, or several neighbours
+    with the same figures; float64 binades beyond `2**±128` are taken 32 at a time.
+    """
+
+    argument: int
+    negative: bool
+    edges: list[int]
+    max_ulp: list[float | None]  # None: no ordinary input there
+    bound: list[float | None]  # the loosest documented bound there, in steps; None if absent or not in steps
+
+
+@dataclass
+class SpecialValues:
+    """Inputs of one kind that is kept out of `max_ulp`."""
+
+    kind: str  # nan, infinity, zero, overflow, underflow, subnormal or flushed
+    count: int
+    wrong: int  # how many of them break the bound or IEEE 754's rules; each is also in a `Deviation`
+    max_ulp: float | None = None  # for subnormal only
+    examples: list[Case] = field(default_factory=list)  # wrong ones first
+
+
+@dataclass
+class Deviation:
+    """Results that break the bound in one way. It fails the function unless it is known."""
+
+    kind: str  # inaccurate, special-value, signed-zero or flushed
+    known: bool
+    count: int
+    region: list[list[str]]  # [low, high] for each argument: the recorded region if known, else the one seen
+    largest: float | None  # the largest error seen, in the bound's measure; for inaccurate only
+    example: Case
+    ceiling: float | None = None
+    cause: str = ""
+
+
+@dataclass
+class Baseline:
+    """Figures on a set of inputs that depends on no seed and no option, so two runs compare without sampling noise.
+
+    Two baselines are comparable if `inputs_sha256` agrees. If `results_sha256` agrees too, the function gave the same
+    bits, and a different sampled `max_ulp`, or `pass` against `known`, is only the luck of the draw.
+    """
+
+    inputs: int
+    inputs_sha256: str
+    results_sha256: str
+    max_ulp: float
+    mean_ulp: float
+    wrong: int  # results that break the bound, known or not
+    flushed: int
+
+
+@dataclass
+class FunctionResult:
+    name: str
+    args: list[str]
+    verdict: str  # pass, known, measured, fail or unchecked
+    inputs: int = 0
+    exhaustive: bool = False  # if not, every maximum is a lower bound
+    max_ulp: float | None = None  # over ordinary inputs; None if there were none
+    worst_input: list[str] = field(default_factory=list)
+    message: str = ""  # one line on why the verdict is not `pass`
+    returns: str = ""
+    seed: int = 0
+    ftz: bool = True  # whether libdevice was built to flush float32 subnormals, as it is by default
+    bound: str = ""  # the documented bound in words; empty if there is none
+    mean_ulp: float | None = None
+    max_steps: int | None = None  # the largest distance from the correctly rounded result
+    correctly_rounded: float | None = None  # a share, from 0 to 1
+    torch_max_ulp: float | None = None  # torch's own function on the same inputs, if it has one
+    audited: int = 0  # values of the fast reference that mpmath checked
+    worst: list[Case] = field(default_factory=list)  # largest error first
+    histogram: list[Bin] = field(default_factory=list)
+    binades: list[Profile] = field(default_factory=list)
+    specials: list[SpecialValues] = field(default_factory=list)
+    deviations: list[Deviation] = field(default_factory=list)
+    baseline: Baseline | None = None
+
+    @property
+    def label(self) -> str:
+        """Such as `libdevice.pow(float32,int32)`; unique within a run."""
+        return f"{self.name}({','.join(self.args)})"
