@@ -1,0 +1,50 @@
+"""The `triton-verify` command. Command modules keep heavy imports inside their bodies, so that `--help` is quick."""
+
+import sys
+from contextlib import suppress
+from pkgutil import resolve_name
+
+import typer
+
+from verify.errors import UsageError
+from verify.render.text import printable
+
+COMMANDS = {
+    "ulp": "verify.cli.ulp:ulp",
+    "explain": "verify.cli.explain:explain",
+    "fuzz": "verify.cli.fuzz:fuzz",
+    "replay": "verify.cli.replay:replay",
+    "all": "verify.cli.everything:everything",
+    "report": "verify.cli.report:report",
+    "diff": "verify.cli.diff:diff",
+}
+# These take negative numbers, which must not be read as options.
+_SETTINGS = {"explain": {"ignore_unknown_options": True}}
+
+_HELP = """Check that Triton kernels and math functions are numerically right, with or without a GPU.
+
+Exit status: 0 passed, 1 a finding failed, 2 wrong usage or something was not checked, 130 interrupted.
+"""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app = typer.Typer(
+        help=_HELP,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(lambda: None)
+    for name, target in COMMANDS.items():
+        with suppress(ImportError, AttributeError):
+            app.command(name, context_settings=_SETTINGS.get(name))(resolve_name(target))
+    try:
+        app(arguments, prog_name="triton-verify")
+    except UsageError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:  # a fault of the harness checks nothing; status 1 would call it a finding
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Results as a terminal table, HTML, Markdown and JUnit XML, and the comparison of two runs."""

@@ -1,0 +1,74 @@
+"""A run in the terminal: one line a result, never cut or wrapped, so that it can be searched with grep."""
+
+from collections.abc import Collection, Sequence
+from textwrap import indent
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from verify.render import words
+from verify.render.text import one_line, printable
+from verify.results.run import Run
+
+_STYLES = {
+    "pass": "green",
+    "better": "green",
+    "measured": "cyan",
+    "known": "yellow",
+    "warn": "yellow",
+    "unchecked": "bold magenta",
+    "fail": "bold red",
+    "worse": "bold red",
+}
+_LABEL_WIDTH = 10
+
+
+def open_console(stderr: bool = False) -> Console:
+    """A console that reads no markup in what it is given."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if reconfigure := getattr(console.file, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    return console
+
+
+def print_run(run: Run, console: Console) -> None:
+    if run.functions:
+        rows = [words.function_row(function) for function in run.functions]
+        print_table(console, words.FUNCTION_COLUMNS, rows, right=(2, 3, 4, 5))
+        if not all(function.exhaustive for function in run.functions):
+            console.print(words.LOWER_BOUND, style="dim")
+        console.print()
+    if run.kernels:
+        print_table(console, words.KERNEL_COLUMNS, [words.kernel_row(kernel) for kernel in run.kernels], right=(2,))
+        console.print()
+    for problem in words.problems(run):
+        if problem.kind != "interrupted":  # there may be hundreds, and the last line counts them
+            print_problem(problem, console)
+    took = "" if run.seconds is None else f" in {words.duration(run.seconds)}"
+    console.print(one_line(f"On {words.device(run)}; {words.versions(run)}"), style="dim")
+    console.print(Text.assemble((words.HEADLINES[run.verdict], _STYLES[run.verdict]), f"{took}. {words.tally(run)}"))
+
+
+def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int]) -> None:
+    """The first column holds verdicts, which set their own colour. The columns in `right` are right-aligned."""
+    table = [[one_line(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    lines = []
+    for row in table:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [gaps[index] + cell if index in right else cell + gaps[index] for index, cell in enumerate(row)]
+        line = Text("  ".join(cells).rstrip(), style="" if lines else "bold")
+        line.stylize(_STYLES.get(row[0], ""), 0, len(row[0]))
+        lines.append(line)
+    console.print(Text("\n").join(lines))
+
+
+def print_problem(problem: words.Problem, console: Console) -> None:
+    title = Text.assemble((problem.level.upper(), _STYLES[problem.level]), " ", (one_line(problem.subject), "bold"))
+    console.print(title + one_line(f": {problem.kind}" if problem.kind else ""))
+    console.print(indent(printable(problem.message).rstrip(), "  "))
+    for label, text in problem.details:
+        body = indent(printable(text), " " * (_LABEL_WIDTH + 2)).lstrip()
+        console.print(Text.assemble("  ", (f"{one_line(label)} ".ljust(_LABEL_WIDTH), "dim"), body))
+    console.print()

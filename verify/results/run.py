@@ -1,0 +1,107 @@
+"""A whole run, and its JSON file."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from verify.errors import UsageError
+from verify.results.codec import DecodeError, decode, encode
+from verify.results.functions import FunctionResult
+from verify.results.kernels import KernelResult
+
+FORMAT = 1
+VERDICTS = ("fail", "unchecked", "known", "measured", "pass")  # worst first
+
+
+@dataclass
+class Unfinished:
+    """Work that was asked for and gave no result."""
+
+    name: str
+    cause: str  # "crash", "hang", "memory", "fault", "error" or "interrupted"
+    message: str
+    input: str = ""  # what it was last about to try
+
+
+@dataclass
+class Run:
+    environment: dict[str, str] = field(default_factory=dict)
+    command: str = ""
+    seed: int | None = None
+    started: str = ""  # ISO 8601, UTC
+    seconds: float | None = None
+    functions: list[FunctionResult] = field(default_factory=list)
+    kernels: list[KernelResult] = field(default_factory=list)
+    unfinished: list[Unfinished] = field(default_factory=list)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How many results have each verdict. Unfinished work counts as unchecked."""
+        verdicts = [function.verdict for function in self.functions] + [kernel.verdict for kernel in self.kernels]
+        return Counter(verdicts + ["unchecked"] * len(self.unfinished))
+
+    @property
+    def verdict(self) -> str:
+        counts = self.counts
+        return "fail" if counts["fail"] else "unchecked" if counts["unchecked"] or not counts else "pass"
+
+    def to_json(self) -> str:
+        """One result a line: compact, yet a change to a committed report reads well in a diff."""
+
+        def dump(value: object) -> str:
+            if isinstance(value, list) and value:
+                return "[\n  " + ",\n  ".join(json.dumps(item, allow_nan=False) for item in value) + "\n ]"
+            return json.dumps(value, allow_nan=False)
+
+        members = {"format": FORMAT, **encode(self)}
+        return "{" + ",\n ".join(f'"{key}": {dump(value)}' for key, value in members.items()) + "}\n"
+
+
+def load_run(path: Path) -> Run:
+    """Read a result file, or say why it cannot be read."""
+    data = _read_json(path)
+    version = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(data, dict) or type(version) is not int or version < 1:
+        raise UsageError(f'{path} is JSON, but not a triton-verify result file: it has no "format" number')
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} is in result format {version}, newer than the format {FORMAT} that this triton-verify reads; "
+            "upgrade triton-verify"
+        )
+    if "environment" not in data or not data.keys() & {"functions", "kernels"}:
+        raise UsageError(f"{path} is not a triton-verify result file: it lacks an environment, or any list of results")
+    try:
+        run: Run = decode(Run, data)
+    except DecodeError as error:
+        raise UsageError(f"{path} is a damaged result file: {error}") from None
+    # A verdict that is not understood must not be counted as a pass.
+    if strange := sorted(run.counts.keys() - set(VERDICTS)):
+        raise UsageError(f"{path} is a damaged result file: {strange[0]!r} is not a verdict")
+    return run
+
+
+def _read_json(path: Path) -> object:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if not content.strip():
+        raise UsageError(f"{path} is empty, so it is not a result file")
+    try:
+        return json.loads(content)  # bytes, so that it finds the encoding and skips a byte order mark
+    except (UnicodeDecodeError, RecursionError):
+        raise UsageError(f"{path} is not JSON, so it is not a triton-verify result file") from None
+    except json.JSONDecodeError as error:
+        place = f"{error.msg}: line {error.lineno}, column {error.colno}"
+        if not error.doc.lstrip().startswith("{"):
+            raise UsageError(f"{path} is not JSON, so it is not a triton-verify result file") from None
+        if _stops_short(error):
+            raise UsageError(f"{path} is truncated: its JSON stops short after {len(content):,} bytes") from None
+        raise UsageError(f"{path} is damaged: it is not valid JSON ({place})") from None
+
+
+def _stops_short(error: json.JSONDecodeError) -> bool:
+    """Whether the parser failed within the file's last token."""
+    rest = error.doc[error.pos :].strip()
+    return error.msg.startswith("Unterminated") or (error.msg != "Extra data" and not set(rest) & set(',:]}"'))

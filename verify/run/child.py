@@ -1,0 +1,68 @@
+"""The program of a worker process: answer the calls of `worker.Worker`, one at a time, until it hangs up."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from verify.errors import UsageError
+from verify.run.sources import mirrored
+from verify.run.unit import Context, WorkerSpoiled
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class _WorkerContext(Context):
+    connection: Connection = field(kw_only=True)
+    mirror: Path | None = None
+
+    def attempt(self, text: str, key: Any = None, limit: float | None = None) -> None:
+        self.connection.send(("attempt", (text, key, limit)))
+
+    def path(self, path: str | Path) -> Path:
+        return mirrored(self.mirror, path) if self.mirror and Path(path).is_absolute() else Path(path)
+
+    def save(self, path: str | Path, data: bytes) -> None:
+        self.connection.send(("save", (str(path), data)))
+
+
+def _answer(connection: Connection, target: str, arguments: dict[str, Any], state: dict[str, Any]) -> tuple[str, Any]:
+    try:
+        return "return", resolve_name(target)(_WorkerContext(connection=connection, **state), **arguments)
+    except WorkerSpoiled as error:
+        return "spoiled", str(error)
+    except UsageError as error:
+        return "usage", str(error)
+    except BaseException:  # even sys.exit() in the user's code must be reported
+        return "error", traceback.format_exc()
+
+
+def _die_with_parent() -> None:
+    """After a `kill -9` of the run, a worker deep in native code would never notice the closed connection."""
+    with suppress(AttributeError):  # only Linux has prctl
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(connection: Connection, stack_file: int) -> None:
+    _die_with_parent()
+    faulthandler.enable(stack_file, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            answer = _answer(connection, *connection.recv())
+            sys.stdout.flush()
+            connection.send(answer)
+    os._exit(0)  # tearing torch down takes a second and saves nothing
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), int(sys.argv[2]))

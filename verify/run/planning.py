@@ -1,0 +1,55 @@
+"""Choosing a run's units. It happens in a worker, since it imports torch and the user's files."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from verify.errors import UsageError
+from verify.run.sources import imported_code
+from verify.run.unit import Context, Unit
+
+Planners = dict[str, dict[str, Any]]  # "module:function": its arguments besides `device` and `seed`
+
+
+@dataclass
+class Machine:
+    device: str  # "cpu" or "cuda"
+    gpus: int
+    environment: dict[str, str]
+
+
+@dataclass
+class Plan:
+    units: list[Unit]
+    files: list[str]  # absolute paths of the user's files
+    import_roots: list[str]  # the entries of sys.path that hold them
+    packages: dict[str, str]  # digests of the installed kernel libraries in use
+
+
+def survey(context: Context, device: str, libdevice: str | None) -> Machine:
+    import torch
+
+    from verify.device import environment, open_device
+
+    opened = open_device(device)
+    gpus = torch.cuda.device_count() if opened.kind == "cuda" else 0
+    return Machine(opened.kind, gpus, environment(opened, context.path(libdevice) if libdevice else None))
+
+
+def plan(context: Context, planners: Planners, device: str, seed: int) -> Plan:
+    units = [
+        unit
+        for target, arguments in planners.items()
+        for unit in resolve_name(target)(device=device, seed=seed, **arguments)
+    ]
+    if not units:
+        raise UsageError("there is nothing to check")
+    if twice := [name for name, count in Counter(unit.name for unit in units).items() if count > 1]:
+        raise UsageError(f"{twice[0]} is asked for twice")
+    imported, packages = imported_code()
+    files = {Path(file).absolute() for file in [*imported, *(file for unit in units for file in unit.files)]}
+    roots = [root for root in sys.path if any(file.is_relative_to(root) for file in files)]
+    return Plan(units, sorted(map(str, files)), roots, packages)

@@ -1,0 +1,100 @@
+"""Worker processes on this machine."""
+
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from queue import LifoQueue
+from typing import Protocol
+
+import psutil
+
+from verify.run.planning import Machine, Plan
+from verify.run.unit import Unit
+from verify.run.worker import Limits, Outcome, Worker
+
+# Compiling kernels and judging their results keep a core busy for longer than the launches do a GPU.
+WORKERS_PER_GPU = 8
+_MEMORY_SHARE = 0.8
+_LEAST_MEMORY = 4 * 2**30
+
+
+class Pool(Protocol):
+    """Somewhere to run units."""
+
+    def survey(self, device: str, libdevice: str | None) -> Machine: ...
+    def prepare(self, plan: Plan) -> None: ...
+    def slots(self) -> int: ...
+    def submit(self, unit: Unit, seconds: float | None) -> Future[Outcome]: ...
+    def close(self) -> None: ...
+
+
+class LocalPool:
+    def __init__(self, first: Worker, jobs: int | None) -> None:
+        """`first` has made the plan, and so has torch loaded already."""
+        self._workers = [first]
+        self._jobs = jobs
+        self._gpus = 0
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        self._threads = ThreadPoolExecutor()
+
+    def survey(self, device: str, libdevice: str | None) -> Machine:
+        machine: Machine = self._workers[0].call(
+            "verify.run.planning:survey", {"device": device, "libdevice": libdevice}
+        )
+        self._gpus = machine.gpus
+        return machine
+
+    def prepare(self, plan: Plan) -> None:
+        cores = usable_cores()
+        default = max(self._gpus, min(cores, WORKERS_PER_GPU * self._gpus)) if self._gpus else cores
+        jobs = min(self._jobs or default, len(plan.units))
+        first = self._workers[0]
+        first.limits = with_memory_share(first.limits, jobs)
+        self._workers += [Worker(first.limits) for _ in range(jobs - 1)]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self._gpus)))).split(",")
+        for index, worker in reversed(list(enumerate(self._workers))):
+            if self._gpus:
+                worker.environment["CUDA_VISIBLE_DEVICES"] = visible[index % self._gpus]
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(jobs)
+
+    def slots(self) -> int:
+        return len(self._workers)
+
+    def submit(self, unit: Unit, seconds: float | None) -> Future[Outcome]:
+        return self._threads.submit(self._perform, unit, seconds)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.interrupt()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def _perform(self, unit: Unit, seconds: float | None) -> Outcome:
+        worker = self._idle.get()
+        try:
+            return worker.perform(unit, seconds)
+        finally:
+            self._idle.put(worker)
+
+
+def with_memory_share(limits: Limits, jobs: int) -> Limits:
+    """The limits, with a default for memory that stops a runaway worker before the system has to."""
+    total = min(psutil.virtual_memory().total, _container_limit("memory.max")) * _MEMORY_SHARE
+    return replace(limits, memory=limits.memory or int(min(total, max(total / jobs, _LEAST_MEMORY))))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, round(min(cores, _container_limit("cpu.max"))))
+
+
+def _container_limit(name: str) -> float:
+    """A control group's limit, written as an amount or as an amount and a period. Infinite if there is none."""
+    with suppress(OSError, ValueError):
+        amount, *period = Path("/sys/fs/cgroup", name).read_text().split()
+        return int(amount) / int(period[0] if period else 1)
+    return float("inf")
