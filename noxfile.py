@@ -1,0 +1,113 @@
+"""The project's jobs. `nox --list` names them, and arguments after `--` reach the command that a job runs."""
+
+import hashlib
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2024.4.15"
+nox.options.sessions = ["verify"]
+nox.options.reuse_venv = "yes"
+
+REPORTS = Path("reports", "local")
+PINS = Path("constraints.txt")
+
+# Triton, and the torch that pip resolves beside it. Triton 3.9 goes over the pinned torch, whose CPU build takes any.
+TORCH_BESIDE = {"3.6.0": "2.11.0", "3.7.1": "2.13.0", "3.8.0": "2.14.1", "3.9.0": "2.13.0"}
+DTYPES = {
+    "float64": ["float64"],
+    "float32": ["float32"],
+    "float16": ["float16"],
+    "bfloat16": ["bfloat16"],
+    "float8": ["float8_e4m3fn", "float8_e5m2"],
+    "integer": ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
+}
+
+
+@nox.session
+def verify(session: nox.Session) -> None:
+    """Measure every math function and check every kernel in kernels/."""
+    triton_verify(session, install(session, "."), "all", "kernels", "--out", str(REPORTS))
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the test suite."""
+    workers = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"]
+    session.run(install(session, ".[dev]"), "-m", "pytest", *workers, *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and types."""
+    python = install(session, ".[dev]")
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+    session.run(python, "-m", "mypy")
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz kernels/ for half an hour, before a release."""
+    triton_verify(session, install(session, "."), "fuzz", "kernels", "--time", "30m", "--out", str(REPORTS / "fuzz"))
+
+
+@nox.session
+def liger(session: nox.Session) -> None:
+    """Check the Liger-Kernel library."""
+    python = install(session, ".", "liger-kernel")
+    triton_verify(session, python, "fuzz", "examples/liger.py", "--out", str(REPORTS / "liger"))
+
+
+@nox.session(python=False)
+@nox.parametrize("dtype", list(DTYPES), ids=list(DTYPES))
+@nox.parametrize("device", ["cpu", "cuda"], ids=["cpu", "cuda"])
+@nox.parametrize("triton", list(TORCH_BESIDE), ids=["triton" + "".join(v.split(".")[:2]) for v in TORCH_BESIDE])
+def matrix(session: nox.Session, triton: str, device: str, dtype: str) -> None:
+    """Run the whole job on one Triton, device and kind of dtype."""
+    if device == "cuda" and not shutil.which("nvidia-smi"):
+        session.skip("this machine has no NVIDIA GPU")
+    dtypes = [f"--dtype={name}" for name in DTYPES[dtype]]
+    out = REPORTS / f"triton-{triton}-{device}-{dtype}"
+    python = install_triton(session, triton)
+    triton_verify(session, python, "all", "kernels", "--device", device, *dtypes, "--out", str(out))
+
+
+def triton_verify(session: nox.Session, python: str, *arguments: str) -> None:
+    session.run(python, "-m", "verify", *arguments, *session.posargs)
+
+
+def install(session: nox.Session, project: str, *packages: str) -> str:
+    """The Python to run, with the pinned set installed. Under `--no-venv`, the one at hand as it is."""
+    if session.venv_backend == "none":
+        return sys.executable if find_spec("triton") else "python"
+    stamp = Path(session.virtualenv.location, "installed")
+    wanted = fingerprint(project, *packages)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        session.install("--constraint", str(PINS), "--editable", project, *packages)
+        stamp.write_text(wanted)
+    return "python"
+
+
+def install_triton(session: nox.Session, triton: str) -> str:
+    """The Python of an environment that all rows of the matrix with this Triton share, since one takes gigabytes."""
+    folder = Path(".nox", f"triton-{triton}")
+    python, stamp, wanted = str(folder / "bin" / "python"), folder / "installed", fingerprint(TORCH_BESIDE[triton])
+    if not stamp.exists() or stamp.read_text() != wanted:
+        session.run(sys.executable, "-m", "venv", "--clear", str(folder))
+        others = [line for line in PINS.read_text().splitlines() if not line.startswith(("torch=", "triton="))]
+        (folder / PINS).write_text("\n".join(others))
+        pip = (python, "-m", "pip", "install", "--quiet")
+        session.run(*pip, "--constraint", str(folder / PINS), "--editable", ".", f"torch=={TORCH_BESIDE[triton]}")
+        session.run(*pip, "--no-deps", f"triton=={triton}")
+        stamp.write_text(wanted)
+    return python
+
+
+def fingerprint(*requirements: str) -> str:
+    """Changes when an environment must be installed again."""
+    text = "\n".join([PINS.read_text(), Path("pyproject.toml").read_text(), *requirements])
+    return hashlib.sha256(text.encode()).hexdigest()
