@@ -32,7 +32,7 @@ def execute(
     """
     from verify.cli.output import EXIT_STATUS, Destination
     from verify.cli.progress import showing_progress
-    from verify.render.terminal import open_console, print_run
+    from verify.render.terminal import open_console
     from verify.run.runner import Request, Runner
     from verify.run.worker import Limits
 
@@ -67,12 +67,7 @@ def execute(
     run = runner.result()
     run.command = shlex.join(["triton-verify", *sys.argv[1:]])
     if runner.units:
-        try:
-            written = list(destination.write(run))  # first, in case the terminal is a pipe that has closed
-        finally:
-            print_run(run, open_console())
-        if written:
-            notices.print("Wrote " + ", ".join(map(str, written)), style="dim")
+        destination.deliver(run)
     sys.exit(status or EXIT_STATUS[run.verdict])
 
 

@@ -10,10 +10,12 @@ from verify.cache import write_atomically
 from verify.errors import UsageError
 from verify.render.junit import render_junit
 from verify.render.markdown import render_markdown
+from verify.render.terminal import open_console, print_run
+from verify.render.text import one_line
 from verify.results.run import Run
 from verify.run.journal import locked
 
-EXIT_STATUS = {"pass": 0, "fail": 1, "unchecked": 2}
+EXIT_STATUS = {"fail": 1, "unchecked": 2, "pass": 0}  # worst first
 RENDERERS: dict[str, Callable[[Run], str]] = {
     ".json": Run.to_json,
     ".md": render_markdown,
@@ -24,11 +26,11 @@ RENDERERS: dict[str, Callable[[Run], str]] = {
 class Destination:
     """Where a run's reports go. Made before the run, so that a bad path is refused before the work and not after."""
 
-    def __init__(self, folder: Path | None, files: dict[str, Path | None]) -> None:
-        """`folder` gets a report of every kind; `files` names single ones by the keys of `RENDERERS`."""
+    def __init__(self, folder: Path | None, files: dict[str, Path | None], but: str = "") -> None:
+        """`folder` gets a report of every kind `but` one; `files` names single ones by the keys of `RENDERERS`."""
         self._groups = [{kind: file} for kind, file in files.items() if file]
         if folder:
-            self._groups.append({kind: folder / f"report{kind}" for kind in RENDERERS})
+            self._groups.append({kind: folder / f"report{kind}" for kind in RENDERERS if kind != but})
         self._before = {}
         for file in (file for group in self._groups for file in group.values()):
             with _writing(file):
@@ -37,24 +39,30 @@ class Destination:
                     raise UsageError(f"cannot write {file}: {'it is a folder' if file.is_dir() else 'no permission'}")
                 self._before[file] = _stamp(file)
 
-    def write(self, run: Run) -> Iterator[Path]:
-        """Yields each file once written. One that another run wrote meanwhile is kept, and ours goes beside it."""
-        for group in self._groups:
-            contents = {file: RENDERERS[kind](run).encode() for kind, file in group.items()}
-            folder = next(iter(contents)).parent
-            with _writing(folder), locked(folder):
-                suffix = ""
-                if any(_stamp(file) not in (None, self._before[file]) for file in contents):
-                    suffixes = (f"-{number}" for number in count(2))
-                    suffix = next(each for each in suffixes if not any(_stamp(_beside(f, each)) for f in contents))
-                for file, content in contents.items():
-                    _write(_beside(file, suffix), content)
-                    self._before[file] = _stamp(file) if not suffix else self._before[file]
-                    yield _beside(file, suffix)
+    def deliver(self, run: Run) -> None:
+        """Write the files and print the table. The files come first, in case the terminal is a pipe that has closed."""
+        try:
+            written = [file for group in self._groups for file in self._write_group(group, run)]
+        finally:
+            print_run(run, open_console())
+        if written:
+            open_console(stderr=True).print(one_line("Wrote " + ", ".join(map(str, written))), style="dim")
+
+    def _write_group(self, group: dict[str, Path], run: Run) -> list[Path]:
+        """A report that another run wrote meanwhile is kept, and ours goes beside it under a number."""
+        contents = {file: RENDERERS[kind](run).encode() for kind, file in group.items()}
+        folder = next(iter(contents)).parent
+        with _writing(folder), locked(folder):
+            if any(_stamp(file) not in (None, self._before[file]) for file in contents):
+                number = next(n for n in count(2) if not any(_beside(file, n).exists() for file in contents))
+                contents = {_beside(file, number): content for file, content in contents.items()}
+            for file, content in contents.items():
+                _write(file, content)
+        return list(contents)
 
 
-def _beside(file: Path, suffix: str) -> Path:
-    return file.with_stem(file.stem + suffix)
+def _beside(file: Path, number: int) -> Path:
+    return file.with_stem(f"{file.stem}-{number}")
 
 
 def _is_stream(file: Path) -> bool:

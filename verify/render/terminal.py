@@ -1,5 +1,6 @@
 """A run in the terminal: one line a result, never cut or wrapped, so that it can be searched with grep."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from textwrap import indent
 
@@ -8,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from verify.render import words
+from verify.render.compare import DIRECTIONS, Comparison
 from verify.render.text import one_line, printable
 from verify.results.run import Run
 
@@ -72,3 +74,16 @@ def print_problem(problem: words.Problem, console: Console) -> None:
         body = indent(printable(text), " " * (_LABEL_WIDTH + 2)).lstrip()
         console.print(Text.assemble("  ", (f"{one_line(label)} ".ljust(_LABEL_WIDTH), "dim"), body))
     console.print()
+
+
+def print_comparison(old: Run, new: Run, comparison: Comparison, console: Console) -> None:
+    for label, run in (("old", old), ("new", new)):
+        console.print(one_line(f"{label}: {words.device(run)}; {words.versions(run)}"), style="dim")
+    if rows := [(change.direction, change.subject, change.detail) for change in comparison.changes]:
+        console.print()
+        print_table(console, ("change", "result", "evidence"), rows, right=())
+    counts = Counter(change.direction for change in comparison.changes)
+    tally = ", ".join(f"{counts[direction]:,} {direction}" for direction in DIRECTIONS if counts[direction])
+    headline = ("Regression", _STYLES["worse"]) if comparison.regressed else ("No regression", _STYLES["pass"])
+    compared = words.plural(comparison.shared, "result")
+    console.print(Text.assemble("\n", headline, f". {compared} compared: {tally or 'no change'}"))

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 
 from verify.errors import UsageError
@@ -56,6 +57,27 @@ class Run:
 
         members = {"format": FORMAT, **encode(self)}
         return "{" + ",\n ".join(f'"{key}": {dump(value)}' for key, value in members.items()) + "}\n"
+
+
+def join_runs(runs: list[Run]) -> list[Run]:
+    """One run for each environment, since a report names one device for all that it shows."""
+    groups: dict[frozenset[tuple[str, str]], list[Run]] = {}
+    for run in runs:
+        groups.setdefault(frozenset(run.environment.items()), []).append(run)
+    return [reduce(_join, group) for group in groups.values()]
+
+
+def _join(first: Run, second: Run) -> Run:
+    return Run(
+        first.environment,
+        "\n".join(filter(None, (first.command, second.command))),
+        first.seed if first.seed == second.seed else None,
+        min(first.started, second.started),
+        None if first.seconds is None or second.seconds is None else first.seconds + second.seconds,
+        first.functions + second.functions,
+        first.kernels + second.kernels,
+        first.unfinished + second.unfinished,
+    )
 
 
 def load_run(path: Path) -> Run:

@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from verify.errors import UsageError
-from verify.run.sources import mirrored
+from verify.run.sources import Mirror
 from verify.run.unit import Context, WorkerSpoiled
 
 _PR_SET_PDEATHSIG = 1
@@ -23,13 +23,17 @@ _PR_SET_PDEATHSIG = 1
 @dataclass
 class _WorkerContext(Context):
     connection: Connection = field(kw_only=True)
-    mirror: Path | None = None
+    mirror: Mirror | None = None
+
+    def __post_init__(self) -> None:
+        if self.mirror:
+            self.mirror.enter()
 
     def attempt(self, text: str, key: Any = None, limit: float | None = None) -> None:
         self.connection.send(("attempt", (text, key, limit)))
 
     def path(self, path: str | Path) -> Path:
-        return mirrored(self.mirror, path) if self.mirror and Path(path).is_absolute() else Path(path)
+        return self.mirror.place(path) if self.mirror and Path(path).is_absolute() else Path(path)
 
     def save(self, path: str | Path, data: bytes) -> None:
         self.connection.send(("save", (str(path), data)))

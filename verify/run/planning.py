@@ -3,12 +3,11 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from verify.errors import UsageError
-from verify.run.sources import imported_code
+from verify.run.sources import absolute, imported_code, with_imports
 from verify.run.unit import Context, Unit
 
 Planners = dict[str, dict[str, Any]]  # "module:function": its arguments besides `device` and `seed`
@@ -50,6 +49,6 @@ def plan(context: Context, planners: Planners, device: str, seed: int) -> Plan:
     if twice := [name for name, count in Counter(unit.name for unit in units).items() if count > 1]:
         raise UsageError(f"{twice[0]} is asked for twice")
     imported, packages = imported_code()
-    files = {Path(file).absolute() for file in [*imported, *(file for unit in units for file in unit.files)]}
-    roots = [root for root in sys.path if any(file.is_relative_to(root) for file in files)]
+    files = with_imports(map(absolute, [*imported, *(file for unit in units for file in unit.files)]))
+    roots = [str(root) for root in map(absolute, sys.path) if any(file.is_relative_to(root) for file in files)]
     return Plan(units, sorted(map(str, files)), roots, packages)

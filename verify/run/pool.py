@@ -40,9 +40,7 @@ class LocalPool:
         self._threads = ThreadPoolExecutor()
 
     def survey(self, device: str, libdevice: str | None) -> Machine:
-        machine: Machine = self._workers[0].call(
-            "verify.run.planning:survey", {"device": device, "libdevice": libdevice}
-        )
+        machine = survey_in(self._workers[0], device, libdevice)
         self._gpus = machine.gpus
         return machine
 
@@ -53,10 +51,9 @@ class LocalPool:
         first = self._workers[0]
         first.limits = with_memory_share(first.limits, jobs)
         self._workers += [Worker(first.limits) for _ in range(jobs - 1)]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self._gpus)))).split(",")
         for index, worker in reversed(list(enumerate(self._workers))):
             if self._gpus:
-                worker.environment["CUDA_VISIBLE_DEVICES"] = visible[index % self._gpus]
+                worker.environment["CUDA_VISIBLE_DEVICES"] = gpu_for(index, self._gpus)
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(jobs)
 
@@ -79,6 +76,17 @@ class LocalPool:
             return worker.perform(unit, seconds)
         finally:
             self._idle.put(worker)
+
+
+def survey_in(worker: Worker, device: str, libdevice: str | None) -> Machine:
+    machine: Machine = worker.call("verify.run.planning:survey", {"device": device, "libdevice": libdevice})
+    return machine
+
+
+def gpu_for(worker: int, gpus: int) -> str:
+    """The CUDA_VISIBLE_DEVICES that deals the GPUs out to workers in turn."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+    return visible[worker % len(visible)]
 
 
 def with_memory_share(limits: Limits, jobs: int) -> Limits:

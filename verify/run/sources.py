@@ -1,11 +1,16 @@
 """The code that a run depends on: what to ship to a cluster, and what may not change before a resume."""
 
+import ast
 import hashlib
+import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
+from importlib import invalidate_caches
+from itertools import accumulate, product
 from pathlib import Path
 
 _HARNESS = Path(__file__).resolve().parents[1]
@@ -35,8 +40,11 @@ def _library_folders() -> tuple[Path, ...]:
 
 def is_users_file(file: str) -> bool:
     """Whether it is the user's own, rather than part of Python, the harness or an installed package."""
-    path = Path(file)
-    return path.is_file() and not any(map(path.resolve().is_relative_to, _library_folders()))
+    return Path(file).is_file() and not _in_library(Path(file))
+
+
+def _in_library(path: Path) -> bool:
+    return any(map(path.resolve().is_relative_to, _library_folders()))
 
 
 def imported_code() -> tuple[list[str], dict[str, str]]:
@@ -59,6 +67,49 @@ def _uses_triton(module: str) -> bool:
     return "triton" in vars(sys.modules[module])
 
 
-def mirrored(root: Path, path: str | Path) -> Path:
-    """The place of an absolute path below `root`."""
-    return root.joinpath(*Path(path).parts[1:])
+def absolute(path: str | Path) -> Path:
+    """With `..` taken out but links left in, so that it is the path that the user's code will ask for."""
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def with_imports(files: Iterable[Path]) -> set[Path]:
+    """The files and all of the user's modules that they name in an `import`, even one inside a function."""
+    found, waiting = set(), list(files)
+    while waiting:
+        if (file := waiting.pop()) not in found:
+            found.add(file)
+            waiting += [absolute(path) for path in _import_candidates(file) if is_users_file(str(path))]
+    return found
+
+
+def _import_candidates(file: Path) -> Iterator[Path]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes()))) if file.suffix == ".py" else []
+    except (SyntaxError, ValueError):
+        return
+    roots = [file.parent, *(Path(entry) for entry in sys.path if not _in_library(Path(entry)))]
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None)
+            for alias, root in product(node.names, file.parents[level - 1 : level] if level else roots):
+                names = f"{package}.{alias.name}" if package else alias.name
+                for module in list(accumulate(names.split("."), Path.joinpath, initial=root))[1:]:
+                    yield from (module.with_suffix(".py"), module / "__init__.py")
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A copy of the user's files on another machine, at the same absolute paths below `root`."""
+
+    root: Path
+    directory: str  # the user's working directory
+    import_roots: tuple[str, ...]
+
+    def place(self, path: str | Path) -> Path:
+        return self.root.joinpath(*absolute(path).parts[1:])
+
+    def enter(self) -> None:
+        """Make relative paths and imports find in this process what they find on the user's machine."""
+        os.chdir(self.place(self.directory))
+        sys.path[:0] = [root for root in map(str, map(self.place, self.import_roots)) if root not in sys.path]
+        invalidate_caches()

@@ -21,7 +21,7 @@ from verify.errors import UsageError
 from verify.results.functions import FunctionResult
 from verify.results.kernels import KernelResult
 from verify.results.run import Unfinished
-from verify.run.sources import is_users_file, mirrored
+from verify.run.sources import Mirror, is_users_file
 from verify.run.unit import Crash, Unit, save_file
 
 HANG_SECONDS = 300.0
@@ -69,23 +69,15 @@ class Stopped(Exception):
     """The worker was closed by another thread."""
 
 
-@dataclass(frozen=True)
-class Mirror:
-    """A copy of the user's files on another machine, at the same absolute paths below `root`."""
-
-    root: Path
-    directory: str  # the user's working directory
-    import_roots: tuple[str, ...]
-
-
 class Worker:
     """A process that starts on the first call, and is replaced when lost.
 
     Linux ends the process with the thread that started it, so only long-lived threads may call.
     """
 
-    def __init__(self, limits: Limits, save: Save = save_file, mirror: Mirror | None = None) -> None:
-        self.limits, self.save, self.mirror = limits, save, mirror
+    def __init__(self, limits: Limits, save: Save = save_file) -> None:
+        self.limits, self.save = limits, save
+        self.mirror: Mirror | None = None
         self.environment = dict(_ENVIRONMENT)
         self._process: psutil.Popen | None = None
         self._closed = False
@@ -125,7 +117,7 @@ class Worker:
         if self._process is None:
             self._start()
         try:
-            return self._await_answer((target, arguments, {**state, "mirror": self.mirror and self.mirror.root}))
+            return self._await_answer((target, arguments, {**state, "mirror": self.mirror}))
         except (UsageError, CallFailed):
             raise
         except BaseException:
@@ -147,10 +139,7 @@ class Worker:
     def _start(self) -> None:
         if self._closed:
             raise Stopped
-        directory, roots = None, [str(Path(entry).absolute()) for entry in sys.path]
-        if self.mirror:
-            directory = mirrored(self.mirror.root, self.mirror.directory)
-            roots = [str(mirrored(self.mirror.root, root)) for root in self.mirror.import_roots] + roots
+        roots = [str(Path(entry).absolute()) for entry in sys.path]
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
         self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
@@ -159,7 +148,6 @@ class Worker:
             self._process = psutil.Popen(
                 [sys.executable, "-P", "-m", "verify.run.child", *map(str, handles)],
                 env={**os.environ, **self.environment, "PYTHONPATH": os.pathsep.join(roots)},
-                cwd=directory,
                 pass_fds=handles,
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,  # the user's prints stay out of the report

@@ -1,0 +1,130 @@
+"""What got better or worse between two runs.
+
+A sampled maximum moves with the seed, at times by orders of magnitude, so two of them are never compared as they
+stand. A change is reported only on evidence that sampling cannot give: a verdict, a sweep of every input, or the same
+inputs giving other results.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from verify.render import words
+from verify.results.functions import FunctionResult
+from verify.results.kernels import KernelResult
+from verify.results.run import Run
+
+DIRECTIONS = ("worse", "better", "changed", "added", "removed")
+_VERDICT_RANKS = {"fail": 2, "unchecked": 1}
+_ROUNDING = 1.001  # two true maxima of one function differ by no more
+_SAME_INPUTS = 1.1  # two equally good methods meet their worst cases on different inputs
+_SAME_EXAMPLES = 2.0  # a kernel's largest error hangs on a few cancellations
+_UNRELATED_SAMPLES = 2.0
+_LEAST_ULP = 0.01
+
+Result = TypeVar("Result", FunctionResult, KernelResult)
+Evidence = Iterator[tuple[str, str]]  # (direction, in words), the weightiest first
+
+
+@dataclass(frozen=True)
+class Change:
+    direction: str  # one of DIRECTIONS
+    subject: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    shared: int  # results that both runs have
+
+    @property
+    def regressed(self) -> bool:
+        return any(change.direction == "worse" for change in self.changes)
+
+
+def compare(old: Run, new: Run) -> Comparison:
+    functions = [_by_name((each.label, each) for each in run.functions) for run in (old, new)]
+    kernels = [_by_name((each.name, each) for each in run.kernels) for run in (old, new)]
+    lost_before = {unit.name for unit in old.unfinished}
+    lost = {unit.name: unit for unit in new.unfinished if unit.name not in lost_before}
+    changes = [*_changes(*functions, _function_evidence), *_changes(*kernels, _kernel_evidence)]
+    changes = [change for change in changes if change.subject not in lost]
+    changes += [Change("worse", name, f"unfinished: {unit.cause}") for name, unit in lost.items()]
+    shared = sum(len(before.keys() & after.keys()) for before, after in (functions, kernels))
+    return Comparison(sorted(changes, key=lambda change: DIRECTIONS.index(change.direction)), shared)
+
+
+def _by_name(results: Iterable[tuple[str, Result]]) -> dict[str, Result]:
+    seen: Counter[str] = Counter()
+    named = {}
+    for name, result in results:
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = result
+    return named
+
+
+def _changes(
+    old: dict[str, Result], new: dict[str, Result], weigh: Callable[[Result, Result], Evidence]
+) -> Iterator[Change]:
+    for name, after in new.items():
+        if name not in old:
+            yield Change("worse" if after.verdict == "fail" else "added", name, f"new, with verdict {after.verdict}")
+        elif evidence := [*_verdict_evidence(old[name].verdict, after.verdict), *weigh(old[name], after)]:
+            yield Change(evidence[0][0], name, "; ".join(text for _, text in evidence))
+    yield from (Change("removed", name, "not in the new run") for name in old if name not in new)
+
+
+def _verdict_evidence(old: str, new: str) -> Evidence:
+    before, after = _VERDICT_RANKS.get(old, 0), _VERDICT_RANKS.get(new, 0)
+    if before != after:  # a failure that can no longer be checked has not been mended
+        yield "better" if not after else "worse" if after > before else "changed", f"{old} -> {new}"
+
+
+def _figure_evidence(what: str, old: float | None, new: float | None, factor: float) -> Evidence:
+    if old is None or new is None:
+        return
+    old, new = (math.inf if math.isnan(value) else value for value in (old, new))
+    if max(old, new) > min(old, new) * factor and abs(new - old) >= _LEAST_ULP:
+        yield "worse" if new > old else "better", f"{what} {words.figure(old)} -> {words.figure(new)}"
+
+
+def _function_evidence(old: FunctionResult, new: FunctionResult) -> Evidence:
+    before, after = old.baseline, new.baseline
+    if not (before and after and before.inputs_sha256 == after.inputs_sha256):
+        before = after = None
+    for direction, text in _figure_evidence("max ULP", old.max_ulp, new.max_ulp, _ROUNDING):
+        # A sample gives a lower bound, so the smaller of the two figures is sure only if it is a true maximum.
+        if (old if direction == "worse" else new).exhaustive or old.worst_input == new.worst_input:
+            yield direction, text
+        elif not before and "pass" in (old.verdict, new.verdict) and old.exhaustive == new.exhaustive:
+            yield from _figure_evidence("sampled max ULP", old.max_ulp, new.max_ulp, _UNRELATED_SAMPLES)
+    if not before or not after or before.results_sha256 == after.results_sha256:
+        return
+    evidence = [
+        *_figure_evidence("results out of bounds", before.wrong, after.wrong, _SAME_INPUTS),
+        *_figure_evidence("subnormals flushed", before.flushed, after.flushed, _SAME_INPUTS),
+        *_figure_evidence("mean ULP", before.mean_ulp, after.mean_ulp, _SAME_INPUTS),
+    ]
+    if not (old.exhaustive and new.exhaustive):
+        evidence[:0] = _figure_evidence("max ULP on the same inputs", before.max_ulp, after.max_ulp, _SAME_INPUTS)
+    yield from evidence or [("changed", "other bits, about as accurate")]
+
+
+def _kernel_evidence(old: KernelResult, new: KernelResult) -> Evidence:
+    same_examples = (old.seed, old.examples, old.coverage) == (new.seed, new.examples, new.coverage)
+
+    def kinds(kernel: KernelResult) -> set[tuple[str, str]]:
+        # Most findings need the right example. The use of tf32 shows on any.
+        return {(each.severity, each.kind) for each in kernel.findings if same_examples or each.kind == "tf32"}
+
+    evidence = [("worse", f"new {severity}: {kind}") for severity, kind in sorted(kinds(new) - kinds(old))]
+    evidence += [("better", f"no more {severity}: {kind}") for severity, kind in sorted(kinds(old) - kinds(new))]
+    if new.verdict == "fail" != old.verdict and not evidence:
+        evidence.append(("worse", words.finding_kinds(new)))
+    errors = {row.dtype: row.max_ulp for row in old.accuracy}
+    for row in new.accuracy if same_examples else ():
+        evidence += _figure_evidence(f"{row.dtype} max ULP", errors.get(row.dtype), row.max_ulp, _SAME_EXAMPLES)
+    yield from sorted(evidence, key=lambda item: DIRECTIONS.index(item[0]))
