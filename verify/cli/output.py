@@ -8,6 +8,7 @@ from pathlib import Path
 
 from verify.cache import write_atomically
 from verify.errors import UsageError
+from verify.render.html import render_html
 from verify.render.junit import render_junit
 from verify.render.markdown import render_markdown
 from verify.render.terminal import open_console, print_run
@@ -18,6 +19,7 @@ from verify.run.journal import locked
 EXIT_STATUS = {"fail": 1, "unchecked": 2, "pass": 0}  # worst first
 RENDERERS: dict[str, Callable[[Run], str]] = {
     ".json": Run.to_json,
+    ".html": render_html,
     ".md": render_markdown,
     ".xml": render_junit,
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from verify.results.functions import Case, Deviation, FunctionResult
+from verify.results.functions import Case, FunctionResult
 from verify.results.kernels import Finding, KernelResult
 from verify.results.run import VERDICTS, Run, Unfinished
 
@@ -101,11 +101,8 @@ def finding_kinds(kernel: KernelResult) -> str:
 
 
 def case(example: Case) -> str:
-    return f"({', '.join(example.inputs)}) gives {example.result}, not {example.expected}"
-
-
-def region(deviation: Deviation) -> str:
-    return " x ".join(f"[{', '.join(limits)}]" for limits in deviation.region)
+    wrong = "" if example.result == example.expected else f", not {example.expected}"
+    return f"f({', '.join(example.inputs)}) = {example.result}{wrong}"
 
 
 def explain_command(function: FunctionResult, example: Case) -> str:
@@ -131,7 +128,7 @@ def function_problems(function: FunctionResult) -> Iterator[Problem]:
         return
     unknown = [deviation for deviation in function.deviations if not deviation.known]
     details = [
-        (each.kind, f"{plural(each.count, 'input')} in {region(each)}; {case(each.example)}") for each in unknown
+        (each.kind, f"{plural(each.count, 'input')}, {each.region}; {case(each.example)}") for each in unknown
     ]
     details += [("explain", explain_command(function, each.example)) for each in unknown[:1]]
     kinds = ", ".join(dict.fromkeys(each.kind for each in unknown))
