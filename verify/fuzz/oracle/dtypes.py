@@ -1,0 +1,63 @@
+"""What the oracle needs to know about torch's dtypes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+_EXPONENT_BITS = 0x7FF << 52
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The arithmetic that a kernel works in."""
+
+    noise: float  # relative amplitude of one step: four unit roundoffs, which covers a GPU's approximate division
+    tiny: float  # smaller magnitudes may be flushed to zero
+    huge: float  # larger magnitudes may overflow if the work is arranged differently
+
+
+SINGLE = Precision(2.0**-22, 2.0**-125, 2.0**127)
+DOUBLE = Precision(2.0**-51, 2.0**-1021, 2.0**1023)
+
+
+def is_float(dtype: torch.dtype) -> bool:
+    """Real or complex."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def is_double(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float64, torch.complex128)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that stands in for `dtype` in a replay. Integers and booleans stand for themselves."""
+    if dtype.is_floating_point:
+        return torch.float64
+    return torch.complex128 if dtype.is_complex else dtype
+
+
+def holds(target: torch.dtype, source: torch.dtype) -> bool:
+    """Whether a cast to the float dtype `target` keeps every value of `source`."""
+    if source == torch.bool:
+        return True
+    if not is_float(source):
+        return torch.iinfo(source).max * torch.finfo(target).eps <= 2
+    to, of = torch.finfo(target), torch.finfo(source)
+    return to.eps <= of.eps and to.max >= of.max
+
+
+def ulp(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype` at each float64 value; infinite where the value is not finite."""
+    info = torch.finfo(dtype)
+    binade = (exact.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    return binade.clamp_(min=info.smallest_normal).mul_(info.eps)
+
+
+def name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

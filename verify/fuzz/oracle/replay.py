@@ -1,0 +1,226 @@
+"""Runs a plan in float64: once cleanly, for the truth, and then with the noise of any sample."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verify.fuzz.oracle.dtypes import DOUBLE, HALVES, SINGLE, holds, is_float, is_fp8, wide
+from verify.fuzz.oracle.noise import Sample, finite, flush
+from verify.fuzz.oracle.plan import Node, Plan
+from verify.fuzz.oracle.reductions import SPREADS, Call, Spread
+from verify.fuzz.oracle.rules import EXACT_KINDS, Kind
+from verify.fuzz.oracle.tape import Memory, Slot, substitute
+from verify.fuzz.oracle.ties import break_ties, leaves_ties_open
+
+Args = list[Any]
+Kwargs = dict[str, Any]
+
+# The ends of a function's domain. An operand that lies inside is not pushed out, and one on an end stays there.
+_DOMAINS = {
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1.0, 1.0)),
+    "acosh": (1.0, torch.inf),
+    "log1p": (-1.0, torch.inf),
+    "special_ndtri": (0.0, 1.0),
+}
+# gelu is defined by `1 + erf` or `1 + tanh`, which cancels in its tail.
+_CANCELS_BY_DEFINITION = {(op, part) for op in ("gelu", "gelu_backward") for part in ("erfc", "sigmoid")}
+
+
+class Replay:
+    """`truth` is the plan's result without noise. `floor`, if known, is the amplitude of its last rounding."""
+
+    def __init__(self, plan: Plan, tf32: bool) -> None:
+        self._plan = plan
+        self._tf32 = tf32
+        self._exact = plan.is_exact
+        self._last = plan.last_arithmetic()
+        self._constants: dict[Slot, Tensor] = {}
+        self._spreads: dict[tuple[Node, int], Spread] = {}
+        self.floor: Tensor | None = None
+        self.truth = self.run(None)
+
+    def run(self, sample: Sample | None) -> Tensor:
+        memory = Memory(lambda slot: self._load(slot, sample))
+        for node in self._plan.nodes:
+            step = node.step
+            other = sample is not None and sample.odd and node.precision is SINGLE and self._plan.precision is SINGLE
+            args, kwargs = memory.arguments(step, other)
+            if step.kind in EXACT_KINDS:
+                result = _EXACT_STEPS.get(step.kind, Replay._plain)(self, node, args, kwargs, sample)
+            else:
+                result = self._arithmetic(node, args, kwargs, sample)
+            for ref, value in zip(step.writes, result if isinstance(result, tuple | list) else [result], strict=True):
+                if ref is not None:
+                    memory.write(step, ref, _as(value, wide(ref.dtype)))
+            memory.release(node.release)
+        return memory.read(self._plan.result)
+
+    def _load(self, slot: Slot, sample: Sample | None) -> Tensor:
+        assert slot.constant is not None
+        if slot not in self._constants:
+            self._constants[slot] = _as(slot.constant, wide(slot.dtype))
+        flushes = sample is not None and sample.flushes_inputs and not self._plan.only_moves
+        return flush(self._constants[slot], self._plan.precision) if flushes else self._constants[slot]
+
+    def _plain(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Any:
+        step = node.step
+        if sample and leaves_ties_open(step):
+            return break_ties(step, args, kwargs, sample)
+        return step.op(*args, **kwargs)
+
+    def _bitcast(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Tensor:
+        step = node.step
+        return args[0].to(step.reads[0].dtype, copy=True).view(step.dtype)
+
+    def _cast(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Tensor:
+        x, source, target = args[0], node.step.reads[0].dtype, node.step.dtype
+        if source == target:
+            return x
+        if source.is_complex and not target.is_complex and target != torch.bool:
+            x = x.real
+        if not is_float(target):
+            return _to_integer(x, target, saturate=bool(sample and sample.odd))
+        if self._exact or (is_fp8(target) and node.intermediate):  # quantising is the point, not an accident
+            return _to_float(x, target, saturate=bool(sample and sample.odd))
+        y = _as(x, wide(target))
+        if sample is None or not node.intermediate or holds(target, source) or target.is_complex:
+            return y
+        if target in HALVES:
+            return self._store(node, y, sample)
+        if node.precision is DOUBLE:
+            return y
+        y = torch.where(y.float() == y, y, sample.scale(y, SINGLE.noise))
+        return self._store(node, y, sample)
+
+    def _arithmetic(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Any:
+        step = node.step
+        if step.kind in _POINTWISE or step.kind in (Kind.SUM, Kind.PRODUCT):
+            args = [_as(arg, torch.float64) if isinstance(arg, Tensor) else arg for arg in args]
+        if sample is not None:
+            args = self._disturb_operands(node, args, sample)
+        result = step.op(*args, **kwargs)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        for position, y in enumerate(results):
+            if step.writes[position] is None or not is_float(y.dtype):
+                continue
+            y = _as(y, wide(y.dtype))
+            if sample is None:
+                self._measure(node, args, kwargs, y, position)
+            elif step.kind in _POINTWISE:
+                results[position] = self._store(node, _pointwise_noise(node, args, y, sample), sample)
+            else:
+                results[position] = self._store(
+                    node, _spread_noise(node, self._spreads[node, position], y, sample), sample
+                )
+        return results
+
+    def _measure(self, node: Node, args: Args, kwargs: Kwargs, y: Tensor, position: int) -> None:
+        kind = node.step.kind
+        if kind in SPREADS:
+            self._spreads[node, position] = SPREADS[kind](Call(self._plan, node, args, kwargs), y, position)
+        if node is self._last and position == 0:
+            if kind in SPREADS:
+                self.floor = self._spreads[node, position].amplitude
+            else:
+                self.floor = (_add_amplitude(args, y) if kind is Kind.ADD else finite(y.abs())).mul_(
+                    node.precision.noise
+                )
+
+    def _disturb_operands(self, node: Node, args: Args, sample: Sample) -> Args:
+        step, noise = node.step, node.precision.noise
+        if sample.flushes_operands:
+            args = substitute(args, Tensor, lambda x: flush(x, node.precision))
+        if step.kind is Kind.FUNCTION:
+            at = 0 if isinstance(args[0], Tensor) else 1
+            args[at] = _within_domain(step.name, args[at], sample.scale(args[at], noise))
+        elif step.kind is Kind.OPAQUE:
+            args = substitute(args, Tensor, lambda x: sample.scale(x, noise) if is_float(x.dtype) else x)
+        elif step.kind is Kind.MATMUL:
+            for at, half in enumerate(node.operands_round_to):
+                args[at] = sample.round_to_half(args[at], half) if half else args[at]
+            if self._tf32 and node.precision is SINGLE:
+                args = substitute(args, Tensor, sample.round_to_tf32)
+        return args
+
+    def _store(self, node: Node, y: Tensor, sample: Sample) -> Tensor:
+        """What holding a result in a register does to it."""
+        if node.rounds_to is not None:
+            y = sample.round_to_half(y, node.rounds_to)
+        if sample.limits_range and node.intermediate:
+            y = sample.limit(
+                y, torch.finfo(torch.float16).max if node.rounds_to is torch.float16 else node.precision.huge
+            )
+        return flush(y, node.precision) if sample.flushes_results else y
+
+
+_POINTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION)
+_EXACT_STEPS: dict[Kind, Callable[..., Any]] = {Kind.CAST: Replay._cast, Kind.BITCAST: Replay._bitcast}
+
+
+def _pointwise_noise(node: Node, args: Args, y: Tensor, sample: Sample) -> Tensor:
+    step, noise = node.step, node.precision.noise
+    if step.kind is Kind.ADD:
+        noisy = sample.shake(y, _add_amplitude(args, y), noise)
+    elif step.name == "pow" and step.kind is Kind.FUNCTION and (isinstance(args[1], Tensor) or args[1] * 2 % 1):
+        noisy = sample.shake(y, finite(y.abs() * (1 + y.abs().log_().abs_())), noise)  # computed as exp(b * log(a))
+    else:
+        noisy = sample.scale(y, noise)
+    if (step.inside, step.name) in _CANCELS_BY_DEFINITION or (node.cancels and sample.lenient):
+        noisy = sample.shake(noisy, torch.ones((), dtype=torch.float64), noise)
+    if node.only_decides and step.name in ("add", "sub", "mul", "div"):
+        return torch.where(_is_exact(node, args, y), y, noisy)
+    return noisy
+
+
+def _is_exact(node: Node, args: Args, y: Tensor) -> Tensor:
+    """Where IEEE arithmetic has no rounding to do. A tie that arises there is a true tie, with one right answer."""
+    operands = [torch.as_tensor(arg, dtype=torch.float64) for arg in args[:2]]
+    exact = y.float() == y
+    for operand in operands:
+        exact &= operand.float() == operand
+    if node.step.name == "div":  # a GPU multiplies by the reciprocal
+        exact &= torch.frexp(operands[1]).mantissa.abs() == 0.5
+    return exact
+
+
+def _add_amplitude(args: Args, y: Tensor) -> Tensor:
+    """A kernel may distribute a later factor over the two terms, so their size counts even if they cancel."""
+    first = args[0]
+    return finite(y.abs().clamp_(min=first.abs() if isinstance(first, Tensor) else abs(first)))
+
+
+def _spread_noise(node: Node, spread: Spread, y: Tensor, sample: Sample) -> Tensor:
+    y = sample.shake(y, spread.amplitude)
+    if sample.limits_range and spread.peak is not None:
+        y = torch.where(spread.peak > node.precision.huge, y * (sample.overflow * sample.overflow_sign), y)
+    if sample.flushes_results and spread.trough is not None:
+        y = y * (spread.trough >= node.precision.tiny)
+    return y
+
+
+def _within_domain(name: str, operand: Tensor, shaken: Tensor) -> Tensor:
+    if name not in _DOMAINS:
+        return shaken
+    low, high = _DOMAINS[name]
+    return torch.where((operand > low) & (operand < high), shaken.clamp(low, high), operand)
+
+
+def _to_integer(x: Tensor, target: torch.dtype, saturate: bool) -> Tensor:
+    """A float that does not fit is undefined in torch, and saturates on a GPU."""
+    if not saturate or target == torch.bool or not x.is_floating_point():
+        return x.to(target)
+    info = torch.iinfo(target)
+    return x.nan_to_num(0.0).clamp_(info.min, info.max - (info.max >> 53)).to(target)
+
+
+def _to_float(x: Tensor, target: torch.dtype, saturate: bool) -> Tensor:
+    """A GPU's casts to fp8 saturate. Whether torch's do depends on the format and the version."""
+    if saturate and is_fp8(target):
+        x = x.double().clamp(-torch.finfo(target).max, torch.finfo(target).max)
+    return x.to(target)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
