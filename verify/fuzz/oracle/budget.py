@@ -10,7 +10,7 @@ from verify.fuzz.oracle.dtypes import DOUBLE, SINGLE, is_float, is_fp8, ulp
 from verify.fuzz.oracle.noise import finite
 
 _MARGIN = 3  # a budget is this many times the largest deviation among the samples
-_FLOOR = 0.8  # the samples reach at least this share of the last step's amplitude, so it need not be sampled
+_FLOOR = 0.8  # the samples reach this share of the last step's amplitude, so that much is granted without them
 
 
 def elements(tensor: Tensor, as_float: bool) -> Tensor:
@@ -25,7 +25,7 @@ def distance(values: Tensor, truth: Tensor) -> Tensor:
     if not truth.is_floating_point():
         return (values.double() - truth.double()).abs_().clamp_(min=1).mul_(values != truth)
     gap = (values - truth).abs_()
-    if gap.sum().isnan():
+    if math.isnan(gap.sum()):
         agree = (values == truth) | (values.isnan() & truth.isnan())
         gap.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0)
     return gap
@@ -34,53 +34,45 @@ def distance(values: Tensor, truth: Tensor) -> Tensor:
 class Budget:
     """The budgets of one output in `dtype`. They only ever grow, so an element that has passed stays passed."""
 
-    def __init__(self, truth: Tensor, dtype: torch.dtype, exact: bool, tolerance: Ulp | Close | None = None) -> None:
-        self.truth = truth
+    def __init__(self, truth: Tensor, dtype: torch.dtype, exact: bool, tolerance: Ulp | Close | None) -> None:
         self.dtype = dtype
-        self.deviation = torch.zeros(len(truth), dtype=torch.float64)
-        self.spacing = ulp(truth, dtype) if is_float(dtype) else None
         self.precision = DOUBLE if dtype == torch.float64 else SINGLE
-        self._fixed = self._allowance(exact, tolerance)
+        self.spacing = ulp(truth, dtype) if is_float(dtype) else None
+        self.spread = torch.zeros(len(truth), dtype=torch.float64)  # the part that comes from the samples
+        self._truth = truth
+        self._exact = exact and tolerance is None
+        self._fixed = self._allowance(tolerance)
 
-    def _allowance(self, exact: bool, tolerance: Ulp | Close | None) -> Tensor | float:
+    def _allowance(self, tolerance: Ulp | Close | None) -> Tensor:
         if isinstance(tolerance, Close):
-            return finite(self.truth.double().abs()) * tolerance.rtol + tolerance.atol
-        if self.spacing is None:
-            return 0.0
+            return finite(self._truth.double().abs()) * tolerance.rtol + tolerance.atol
+        if self.spacing is None or self._exact:
+            return torch.zeros(1, dtype=torch.float64).expand(len(self._truth))
         spacing = self.spacing.nan_to_num(posinf=0.0)
         if tolerance is not None:
             return spacing.mul_(tolerance.bound)
-        if exact:
-            return 0.0
         # A whole step of fp8 is an eighth of the value or more, so only the nearest value will do.
-        return spacing.mul_(0.5 if is_fp8(self.dtype) else 1.0).add_(self.precision.tiny)
+        return (spacing.mul_(0.5) if is_fp8(self.dtype) else spacing).add_(self.precision.tiny)
 
     def start_from(self, amplitude: Tensor) -> None:
-        self.deviation = amplitude * _FLOOR
+        self.spread = amplitude * (_MARGIN * _FLOOR)
 
     def widen(self, sample: Tensor) -> None:
-        torch.maximum(self.deviation, distance(sample, self.truth), out=self.deviation)
+        self.spread.clamp_(min=distance(sample, self._truth).mul_(_MARGIN))
 
-    def sizes(self, at: Tensor | slice = slice(None)) -> Tensor:
-        fixed = self._fixed[at] if isinstance(self._fixed, Tensor) else self._fixed
-        return (self.deviation[at] * _MARGIN).add_(fixed)
+    def sizes(self, at: Tensor | None = None) -> Tensor:
+        return self.spread + self._fixed if at is None else self.spread[at] + self._fixed[at]
 
-    def is_wide(self) -> Tensor:
-        return self.deviation * _MARGIN > self.truth.double().abs().clamp_(min=self.precision.tiny)
-
-    def covers(self, got: Tensor, at: Tensor, truth: Tensor | None = None) -> Tensor:
-        """Which of the elements `at` are within their budget of the truth, or of a better truth for them."""
-        got, sizes = got[at], self.sizes(at)
-        truth = self.truth[at] if truth is None else truth
-        within = distance(got, truth) <= sizes
+    def forgives(self, got: Tensor, truth: Tensor, sizes: Tensor) -> Tensor:
+        """Which results are right although they are far from the truth, because the dtype's range ends there."""
         if self.spacing is None:
-            return within
-        within |= distance(got, truth.to(self.dtype).double()) == 0
+            return got == truth
+        forgiven = distance(got, truth.to(self.dtype).double()) == 0
+        if self._exact:
+            return forgiven
         largest = torch.finfo(self.dtype).max
         reach = truth * got.sign() + sizes
         if is_fp8(self.dtype):  # some formats have no infinity, and a GPU's casts saturate
-            return (
-                within | ((got.abs() >= largest) & (reach >= largest)) | (got.isnan() & (truth.abs() + sizes > largest))
-            )
+            return forgiven | ((got.abs() >= largest) & (reach >= largest))
         flushed = (got == 0) & (truth.abs() < self.precision.tiny / 2)
-        return within | flushed | (got.isinf() & (reach >= min(largest, self.precision.huge)))
+        return forgiven | flushed | (got.isinf() & (reach >= min(largest, self.precision.huge)))

@@ -6,7 +6,7 @@ from enum import IntFlag, auto
 import torch
 
 from verify.fuzz.oracle.dtypes import DOUBLE, HALVES, SINGLE, Precision, holds, is_double, is_float, is_fp8
-from verify.fuzz.oracle.rules import EXACT_KINDS, Kind
+from verify.fuzz.oracle.rules import EXACT_KINDS, POINTWISE_KINDS, Kind
 from verify.fuzz.oracle.tape import Grade, Ref, Slot, Step, Tape
 
 
@@ -120,7 +120,7 @@ def _operand_use(step: Step, written: Ref, use: int) -> int:
     needed = _COMPUTED | use & _VALUE
     if step.name in ("exp", "exp2"):
         return needed | _EXPONENT
-    if step.kind in (Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION):
+    if step.kind in POINTWISE_KINDS:
         scales = step.name in ("mul", "div") and use & _EXPONENT
         return needed | use & (_EXPONENT | _SCORE) | (_SCORE if scales else 0)
     return needed

@@ -13,7 +13,7 @@ from verify.fuzz.oracle.composites import decomposition
 from verify.fuzz.oracle.dtypes import HALVES, holds, is_double, is_float, wide
 from verify.fuzz.oracle.rules import EXACT_KINDS, FACTORIES, Kind, kind_of
 from verify.fuzz.oracle.schema import Schema, schema_of
-from verify.fuzz.oracle.tape import Grade, Layout, Ref, Slot, Step, Tape, substitute
+from verify.fuzz.oracle.tape import Grade, Layout, Ref, Slot, Step, Tape, as_list, substitute
 
 _COMPLEX_KINDS = (Kind.MOVE, Kind.CAST, Kind.FFT)  # the other rules are for real numbers
 
@@ -68,7 +68,7 @@ class Recorder(TorchDispatchMode):
         if schema.writes:
             return self._mutate(op, schema, args, kwargs)
         result = op(*args, **kwargs)
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        results = as_list(result)
         if not any(isinstance(each, Tensor) for each in results):
             self._leave(schema.name, args)
         elif schema.is_random:
@@ -113,7 +113,7 @@ class Recorder(TorchDispatchMode):
             with self:
                 values = substitute([*args, *kwargs.values()], (Tensor, torch.dtype), promote)
                 parts = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-            pairs = zip(parts if isinstance(parts, tuple | list) else [parts], results, strict=True)
+            pairs = zip(as_list(parts), results, strict=True)
             shaped = [(part.reshape(own.shape), own) for part, own in pairs if part is not None and own is not None]
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, ZeroDivisionError):
             return False  # a case that the decomposition does not cover: the op is recorded whole, without a rule
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
             for target in targets:
                 self._slots.pop(target.untyped_storage(), None)
             return result
-        values = list(values) if isinstance(values, tuple | list) else [values]
+        values = as_list(values)
         for target, value in zip(targets, values, strict=True):
             if schema.has_out and target.shape != value.shape:
                 target.resize_(value.shape)

@@ -12,7 +12,7 @@ from verify.fuzz.oracle.dtypes import HALVES
 from verify.fuzz.oracle.noise import finite
 from verify.fuzz.oracle.plan import Node, Plan
 from verify.fuzz.oracle.rules import Kind
-from verify.fuzz.oracle.tape import Step, substitute
+from verify.fuzz.oracle.tape import Step, as_list, substitute
 
 _FP8_ACCUMULATOR = 2.0**-13  # Hopper's tensor cores keep this much of a sum of fp8 products
 
@@ -36,8 +36,7 @@ class Call:
     def again(self, change: Callable[[Tensor], Tensor], position: int) -> Tensor:
         """The result at `position` if `change` is applied to each float operand."""
         args = substitute(self.args, Tensor, lambda x: change(x) if x.is_floating_point() else x)
-        result = self.node.step.op(*args, **self.kwargs)
-        return result[position] if isinstance(result, tuple | list) else result
+        return as_list(self.node.step.op(*args, **self.kwargs))[position]
 
 
 def _linear(call: Call, y: Tensor, position: int) -> Spread:

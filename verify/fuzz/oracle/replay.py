@@ -10,8 +10,8 @@ from verify.fuzz.oracle.dtypes import DOUBLE, HALVES, SINGLE, holds, is_float, i
 from verify.fuzz.oracle.noise import Sample, finite, flush
 from verify.fuzz.oracle.plan import Node, Plan
 from verify.fuzz.oracle.reductions import SPREADS, Call, Spread
-from verify.fuzz.oracle.rules import EXACT_KINDS, Kind
-from verify.fuzz.oracle.tape import Memory, Slot, substitute
+from verify.fuzz.oracle.rules import EXACT_KINDS, POINTWISE_KINDS, Kind
+from verify.fuzz.oracle.tape import Memory, Slot, as_list, substitute
 from verify.fuzz.oracle.ties import break_ties, leaves_ties_open
 
 Args = list[Any]
@@ -41,21 +41,32 @@ class Replay:
         self.floor: Tensor | None = None
         self.truth = self.run(None)
 
-    def run(self, sample: Sample | None) -> Tensor:
+    def run(self, sample: Sample | None, watch: Callable[[Node, list[Any]], None] | None = None) -> Tensor:
+        """`watch` is shown each step with its results."""
         memory = Memory(lambda slot: self._load(slot, sample))
+        other_scalars = sample is not None and sample.odd and self._plan.precision is SINGLE
         for node in self._plan.nodes:
             step = node.step
-            other = sample is not None and sample.odd and node.precision is SINGLE and self._plan.precision is SINGLE
-            args, kwargs = memory.arguments(step, other)
-            if step.kind in EXACT_KINDS:
-                result = _EXACT_STEPS.get(step.kind, Replay._plain)(self, node, args, kwargs, sample)
-            else:
-                result = self._arithmetic(node, args, kwargs, sample)
-            for ref, value in zip(step.writes, result if isinstance(result, tuple | list) else [result], strict=True):
+            results = self.perform(node, *memory.arguments(step, other_scalars), sample)
+            if watch is not None:
+                watch(node, results)
+            for ref, value in zip(step.writes, results, strict=True):
                 if ref is not None:
                     memory.write(step, ref, _as(value, wide(ref.dtype)))
             memory.release(node.release)
         return memory.read(self._plan.result)
+
+    def perform(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None = None) -> list[Any]:
+        step = node.step
+        if step.kind is Kind.CAST:
+            return [self._cast(node, args[0], sample)]
+        if step.kind is Kind.BITCAST:
+            return [args[0].to(step.reads[0].dtype, copy=True).view(step.dtype)]
+        if step.kind not in EXACT_KINDS:
+            return self._arithmetic(node, args, kwargs, sample)
+        if sample is not None and leaves_ties_open(step):
+            return break_ties(step, args, kwargs, sample)
+        return as_list(step.op(*args, **kwargs))
 
     def _load(self, slot: Slot, sample: Sample | None) -> Tensor:
         assert slot.constant is not None
@@ -64,18 +75,8 @@ class Replay:
         flushes = sample is not None and sample.flushes_inputs and not self._plan.only_moves
         return flush(self._constants[slot], self._plan.precision) if flushes else self._constants[slot]
 
-    def _plain(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Any:
-        step = node.step
-        if sample and leaves_ties_open(step):
-            return break_ties(step, args, kwargs, sample)
-        return step.op(*args, **kwargs)
-
-    def _bitcast(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Tensor:
-        step = node.step
-        return args[0].to(step.reads[0].dtype, copy=True).view(step.dtype)
-
-    def _cast(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Tensor:
-        x, source, target = args[0], node.step.reads[0].dtype, node.step.dtype
+    def _cast(self, node: Node, x: Tensor, sample: Sample | None) -> Tensor:
+        source, target = node.step.reads[0].dtype, node.step.dtype
         if source == target:
             return x
         if source.is_complex and not target.is_complex and target != torch.bool:
@@ -94,21 +95,20 @@ class Replay:
         y = torch.where(y.float() == y, y, sample.scale(y, SINGLE.noise))
         return self._store(node, y, sample)
 
-    def _arithmetic(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> Any:
+    def _arithmetic(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> list[Any]:
         step = node.step
-        if step.kind in _POINTWISE or step.kind in (Kind.SUM, Kind.PRODUCT):
+        if step.kind in POINTWISE_KINDS or step.kind in (Kind.SUM, Kind.PRODUCT):
             args = [_as(arg, torch.float64) if isinstance(arg, Tensor) else arg for arg in args]
         if sample is not None:
             args = self._disturb_operands(node, args, sample)
-        result = step.op(*args, **kwargs)
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        results = as_list(step.op(*args, **kwargs))
         for position, y in enumerate(results):
             if step.writes[position] is None or not is_float(y.dtype):
                 continue
             y = _as(y, wide(y.dtype))
             if sample is None:
                 self._measure(node, args, kwargs, y, position)
-            elif step.kind in _POINTWISE:
+            elif step.kind in POINTWISE_KINDS:
                 results[position] = self._store(node, _pointwise_noise(node, args, y, sample), sample)
             else:
                 results[position] = self._store(
@@ -118,7 +118,7 @@ class Replay:
 
     def _measure(self, node: Node, args: Args, kwargs: Kwargs, y: Tensor, position: int) -> None:
         kind = node.step.kind
-        if kind in SPREADS:
+        if kind in SPREADS and (node, position) not in self._spreads:
             self._spreads[node, position] = SPREADS[kind](Call(self._plan, node, args, kwargs), y, position)
         if node is self._last and position == 0:
             if kind in SPREADS:
@@ -153,10 +153,6 @@ class Replay:
                 y, torch.finfo(torch.float16).max if node.rounds_to is torch.float16 else node.precision.huge
             )
         return flush(y, node.precision) if sample.flushes_results else y
-
-
-_POINTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION)
-_EXACT_STEPS: dict[Kind, Callable[..., Any]] = {Kind.CAST: Replay._cast, Kind.BITCAST: Replay._bitcast}
 
 
 def _pointwise_noise(node: Node, args: Args, y: Tensor, sample: Sample) -> Tensor:

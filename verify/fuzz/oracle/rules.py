@@ -27,6 +27,7 @@ class Kind(Enum):
 
 
 EXACT_KINDS = frozenset({Kind.MOVE, Kind.CAST, Kind.BITCAST, Kind.SELECT, Kind.DECIDE})
+POINTWISE_KINDS = frozenset({Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION})
 
 _OPS = {
     Kind.MOVE: """

@@ -87,6 +87,11 @@ def substitute(args: Iterable[Any], kind: type | tuple[type, ...], change: Calla
     ]
 
 
+def as_list(result: Any) -> list[Any]:
+    """An op's results."""
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
 class Memory:
     """The contents of the slots during one replay. `load` gives a constant slot's first contents."""
 

@@ -17,8 +17,8 @@ def sorted_dim(step: Step) -> int:
     return step.args[at] if len(step.args) > at else step.kwargs.get("dim", -1)
 
 
-def break_ties(step: Step, args: list[Any], kwargs: dict[str, Any], sample: Sample) -> tuple[Tensor, Tensor]:
+def break_ties(step: Step, args: list[Any], kwargs: dict[str, Any], sample: Sample) -> list[Tensor]:
     dim = sorted_dim(step)
     order = sample.shuffle(args[0].shape[dim])
     values, indices = step.op(args[0].index_select(dim, order), *args[1:], **kwargs)
-    return values, order[indices]
+    return [values, order[indices]]
