@@ -127,9 +127,7 @@ def function_problems(function: FunctionResult) -> Iterator[Problem]:
     if function.verdict not in ("fail", "unchecked"):
         return
     unknown = [deviation for deviation in function.deviations if not deviation.known]
-    details = [
-        (each.kind, f"{plural(each.count, 'input')}, {each.region}; {case(each.example)}") for each in unknown
-    ]
+    details = [(each.kind, f"{plural(each.count, 'input')}, {each.region}; {case(each.example)}") for each in unknown]
     details += [("explain", explain_command(function, each.example)) for each in unknown[:1]]
     kinds = ", ".join(dict.fromkeys(each.kind for each in unknown))
     yield Problem(function.verdict, function.label, kinds, function.message, _present(*details))

@@ -1,0 +1,111 @@
+"""The command's frame, its shared options, `report` and `diff`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from tests.render import samples
+from verify.cli import COMMANDS, main
+from verify.cli.options import parse_duration, parse_size
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(arguments))
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return command
+
+
+def save(name, run):
+    Path(name).write_text(run.to_json())
+    return name
+
+
+def test_help_lists_every_command_and_imports_nothing_heavy():
+    program = [sys.executable, "-X", "importtime", "-m", "verify", "--help"]
+    done = subprocess.run(program, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "triton", "numpy", "hypothesis", "mpmath", "llvmlite", "jinja2", "distributed"}
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90", 90), ("45s", 45), ("30m", 1800), ("1.5H", 5400), ("1h 30min", 5400)]
+)
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "0", "-5m", "soon", "5ms", "1h30", "1,5h", "nan"])
+def test_a_bad_duration_is_refused(text):
+    with pytest.raises(typer.BadParameter):
+        parse_duration(text)
+
+
+def test_sizes():
+    assert [parse_size(text) for text in ("8", "8GB", "0.5 GiB", "500m")] == [2**33, 2**33, 2**29, 500 * 2**20]
+    with pytest.raises(typer.BadParameter):
+        parse_size("8 bytes")
+
+
+@pytest.mark.parametrize("option", ["--device=tpu", "--jobs=0", "--seed=-1", "--time=soon", "--memory=0"])
+def test_a_bad_option_is_named(command, option):
+    status, text = command("all", "kernels", option)
+    assert (status, option.partition("=")[0] in text) == (2, True)
+
+
+def test_report_joins_runs_and_writes_every_format(command):
+    files = save("a.json", samples.run(samples.function())), save("b.json", samples.run(samples.kernel(verdict="fail")))
+    status, text = command("report", *files, "--out", "out", "--markdown", "summary.md")
+    assert (status, "1 function, 1 kernel" in text) == (1, True)
+    assert sorted(file.name for file in Path("out").iterdir()) == ["report.html", "report.md", "report.xml"]
+    for file in (*Path("out").iterdir(), Path("summary.md")):
+        assert "libdevice.asin" in file.read_text()
+        assert "softmax" in file.read_text()
+
+
+def test_report_keeps_devices_apart(command):
+    other = samples.run(samples.kernel(), environment={"device": "another device"})
+    assert command("report", save("a.json", samples.run(samples.kernel())), save("b.json", other), "--out", ".")[0] == 0
+    assert "a test device" in Path("report.html").read_text()
+    assert "another device" in Path("report-2.html").read_text()
+
+
+def test_report_renders_a_file_with_only_the_required_fields(command):
+    function = {"name": "libdevice.asin", "args": ["float32"], "verdict": "pass"}
+    kernel = {"name": "k", "verdict": "pass", "findings": [{"kind": "tf32", "severity": "warn", "message": "m"}]}
+    Path("a.json").write_text(
+        json.dumps({"format": 1, "environment": {}, "functions": [function], "kernels": [kernel]})
+    )
+    assert command("report", "a.json", "--out", "out")[0] == 0
+
+
+def test_diff_exits_with_1_only_on_a_regression(command):
+    old, new = (save(f"{ulp}.json", samples.run(samples.function(max_ulp=ulp, exhaustive=True))) for ulp in (2.4, 1.4))
+    status, text = command("diff", old, new)
+    assert (status, "better  libdevice.asin(float32)  max ULP 2.4 -> 1.4" in text) == (0, True)
+    assert command("diff", new, old)[0] == 1
+
+
+def test_diff_of_unrelated_runs_is_no_pass(command):
+    files = save("a.json", samples.run(samples.function())), save("b.json", samples.run(samples.kernel()))
+    status, text = command("diff", *files)
+    assert (status, "nothing was compared" in text) == (2, True)
+
+
+@pytest.mark.parametrize("arguments", [("report", "cut.json"), ("diff", "cut.json", "cut.json")])
+def test_a_bad_file_gets_one_line(command, arguments):
+    Path("cut.json").write_text(samples.mixed_run().to_json()[:500])
+    assert command(*arguments) == (2, "error: cut.json is truncated: its JSON stops short after 500 bytes\n")

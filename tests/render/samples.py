@@ -1,0 +1,107 @@
+"""Result records to render, with every field filled."""
+
+from dataclasses import fields, is_dataclass, replace
+
+from verify.results.functions import Baseline, Bin, Case, Deviation, FunctionResult, Profile, SpecialValues
+from verify.results.kernels import Accuracy, Coverage, Finding, KernelResult
+from verify.results.run import Run, Unfinished
+
+MARKUP = (
+    "<img src=x onerror=alert(1)></script></template>]]>\"'&amp; [bold red]x[/] :smile: **b** _i_ `c` ```|"
+    "[a](b) www.example.com\n# h\n\x1b[2J\x00\ud800"
+)
+
+
+def function(name="libdevice.asin", dtype="float32", verdict="pass", max_ulp=2.388, **changes):
+    case = Case(["-0x1.a8c83p-1"], "-0x1.f4f6ap-1", "-0x1.f4f6a4p-1", "-0.978444283", max_ulp, 2, True)
+    errors = [0.5, None, 1.25, max_ulp]
+    full = FunctionResult(
+        name,
+        [dtype],
+        verdict,
+        inputs=65536,
+        max_ulp=max_ulp,
+        worst_input=case.inputs,
+        message="" if verdict == "pass" else "it breaks the bound",
+        bound="2 ULP",
+        mean_ulp=0.25,
+        max_steps=2,
+        correctly_rounded=0.9,
+        torch_max_ulp=0.75,
+        audited=16,
+        worst=[case],
+        histogram=[Bin(0, 0.5, 60000), Bin(0.5, 1, 5000), Bin(1, None, 536)],
+        binades=[Profile(0, negative, [-126, -20, -10, -1, 0], errors, [2] * 4) for negative in (False, True)],
+        specials=[SpecialValues("subnormal", 100, 1, 0.5, [case])],
+        baseline=Baseline(4096, "inputs", "results", 2.0, 0.25, 0, 0),
+    )
+    if verdict in ("known", "fail"):
+        full.deviations = [Deviation("inaccurate", verdict == "known", 3, "-1 <= x <= 0", 3, case, 4, "a cause")]
+    return replace(full, **changes)
+
+
+def finding(kind="inaccurate", severity="fail"):
+    return Finding(
+        kind,
+        severity,
+        "output[0] is 1, exact 2",
+        example="x: float32[3]\ny: float32[3]",
+        condition="only when n is odd",
+        location="softmax.py:12",
+        script="case.py",
+        replay="triton-verify replay case.npz",
+    )
+
+
+def kernel(name="softmax", verdict="pass", **changes):
+    full = KernelResult(
+        name,
+        verdict,
+        examples=100,
+        findings=[finding()] if verdict == "fail" else [],
+        reason="it launches no Triton kernel" if verdict == "unchecked" else "",
+        signature="m n -> m n",
+        accuracy=[Accuracy("float32", 3.5, 2.25, {"naive": 7.0})],
+        coverage=Coverage({"float32": 100}, {"prime": 9}, {"transposed": 8}, {"ties": 7}, {"races": 6}, {"n": [0, 99]}),
+        notes=["a note"],
+    )
+    return replace(full, **changes)
+
+
+def run(*results, **changes):
+    kinds = {"functions": FunctionResult, "kernels": KernelResult, "unfinished": Unfinished}
+    lists = {name: [each for each in results if isinstance(each, kind)] for name, kind in kinds.items()}
+    environment = {"device": "a test device", "triton": "3.7.1", "torch": "2.13.0", "libdevice_sha256": "ab" * 32}
+    return replace(
+        Run(environment, "triton-verify all kernels", 0, "2026-01-02T03:04:05+00:00", 61, **lists), **changes
+    )
+
+
+def mixed_run():
+    return run(
+        function(),
+        function("libdevice.tgamma", verdict="known", max_ulp=11.46),
+        function("libdevice.exp", "float64", verdict="fail", max_ulp=100.0),
+        function("tl.sigmoid", verdict="measured", max_ulp=9e9, bound=""),
+        FunctionResult("libdevice.novel", ["float32"], "unchecked", message="it has no reference"),
+        kernel(findings=[finding("tf32", "warn")]),
+        kernel("layer_norm", "fail"),
+        kernel("plain", "unchecked"),
+        Unfinished("slow", "hang", "no answer", "n=3"),
+    )
+
+
+def with_markup(value):
+    """The same, with markup in every text that a user or a file can set."""
+    if isinstance(value, str):
+        return value + MARKUP
+    if isinstance(value, list):
+        return [with_markup(item) for item in value]
+    if isinstance(value, dict):
+        return {key: with_markup(item) for key, item in value.items()} | {
+            key + MARKUP: item for key, item in value.items()
+        }
+    if is_dataclass(value):
+        names = [field.name for field in fields(value) if field.name not in ("verdict", "severity")]
+        return replace(value, **{name: with_markup(getattr(value, name)) for name in names})
+    return value

@@ -1,0 +1,79 @@
+"""The terminal table, Markdown and JUnit XML."""
+
+import io
+import re
+from xml.etree import ElementTree
+
+from markdown_it import MarkdownIt
+from rich.console import Console
+
+from tests.render import samples
+from verify.render.junit import render_junit
+from verify.render.markdown import render_markdown
+from verify.render.terminal import open_console, print_run
+
+
+def terminal(run, capsys):
+    print_run(run, open_console())
+    return capsys.readouterr().out
+
+
+def markdown_as_html(run):
+    return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(render_markdown(run))
+
+
+def test_the_terminal_has_one_whole_line_a_result_then_findings_then_the_verdict(capsys):
+    text = terminal(samples.mixed_run(), capsys)
+    assert re.search(r"^pass +libdevice.asin\(float32\) +≥2.388 .* -0x1.a8c83p-1 +2 ULP$", text, re.MULTILINE)
+    assert re.findall(r"^(FAIL|UNCHECKED|WARN) ", text, re.MULTILINE) == ["FAIL"] * 2 + ["UNCHECKED"] * 3 + ["WARN"]
+    assert "triton-verify replay case.npz" in text
+    assert "a test device" in text
+    assert text.splitlines()[-1] == (
+        "Failed in 1 min 1 s. 5 functions, 3 kernels, 1 unfinished unit: "
+        "2 fail, 3 unchecked, 1 known, 1 measured, 2 pass"
+    )
+
+
+def test_only_a_sampled_maximum_is_marked_as_a_lower_bound(capsys):
+    text = terminal(samples.run(samples.function(exhaustive=True, inputs=2**32)), capsys)
+    assert "all 2^32" in text
+    assert "≥" not in text
+
+
+def test_markup_stays_text_in_the_terminal():
+    console = Console(file=io.StringIO(), force_terminal=True, soft_wrap=True, markup=False, emoji=False)
+    print_run(samples.with_markup(samples.mixed_run()), console)
+    text = re.sub(r"\x1b\[[0-9;]*m", "", console.file.getvalue())
+    assert "[bold red]x[/] :smile:" in text
+    assert not re.search("[\x00\x1b\ud800]", text)
+
+
+def test_markdown_leads_with_the_verdict_and_lists_every_result():
+    page = markdown_as_html(samples.mixed_run())
+    assert page.startswith("<h1>triton-verify: failed</h1>")
+    assert page.index("layer_norm") < page.index("<table>")
+    assert page.count("<tr>") == (1 + 3) + (1 + 5) + (1 + 1)
+
+
+def test_markup_stays_text_in_markdown():
+    plain, marked = (markdown_as_html(run) for run in (samples.mixed_run(), samples.with_markup(samples.mixed_run())))
+    assert set(re.findall(r"<(\w+)", marked)) == set(re.findall(r"<(\w+)", plain))
+    for tag in ("<h1>", "<h3>", "<td", "<code"):
+        assert marked.count(tag) == plain.count(tag)
+    assert "&lt;img src=x onerror=alert(1)&gt;" in marked
+    assert "**b** _i_ `c` ```|[a](b)" in marked
+
+
+def test_junit_counts_what_was_not_checked_as_an_error():
+    root = ElementTree.fromstring(render_junit(samples.mixed_run()))
+    assert [root.get(name) for name in ("tests", "failures", "errors")] == ["9", "2", "3"]
+    assert "triton-verify replay" in root.find(".//testcase[@name='layer_norm']/failure").text
+    assert root.find(".//testcase[@name='plain']/error").get("message") == "it launches no Triton kernel"
+    assert [child.tag for child in root.find(".//testcase[@name='softmax']")] == ["system-out"]
+
+
+def test_markup_stays_text_in_junit():
+    root = ElementTree.fromstring(render_junit(samples.with_markup(samples.mixed_run())).encode())
+    names = [case.get("name") for case in root.iter("testcase")]
+    assert len(names) == 9
+    assert all("<img src=x onerror=alert(1)>" in name for name in names)

@@ -1,0 +1,125 @@
+"""The HTML report, in headless Chromium where there is one."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.render import samples
+from verify.render import plot
+from verify.render.html import render_html
+from verify.results.functions import Profile
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not CHROMIUM:
+        pytest.skip("Chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a run's page from disk. The test fails if the page logs, throws, alerts or asks for anything else."""
+    file, trouble = tmp_path / "report.html", []
+    page = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True)
+    for event in ("console", "pageerror"):
+        page.on(event, lambda what: trouble.append(what))
+    page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
+    page.on("request", lambda request: request.url.startswith(file.as_uri()) or trouble.append(request))
+
+    def show(run, fragment=""):
+        file.write_text(render_html(run), encoding="utf-8")
+        page.goto(file.as_uri() + fragment)
+        return page
+
+    yield show
+    page.close()
+    assert not trouble
+
+
+def visible_functions(page):
+    names = page.locator("#functions .name:visible").all_inner_texts()
+    return [re.search(r"\.(\w+)", name)[1] for name in names]
+
+
+def test_the_first_screen_says_what_failed_and_where(show):
+    page = show(samples.mixed_run())
+    assert page.inner_text("h1") == "Failed on a test device"
+    for name in ("layer_norm", "libdevice.exp(float64)"):
+        assert page.locator("#findings").get_by_text(name, exact=True).bounding_box()["y"] < 700
+
+
+def test_sorting_is_by_value_with_missing_figures_last(show):
+    page = show(samples.mixed_run())
+    page.click("#functions th:has-text('max ULP')")
+    assert visible_functions(page) == ["sigmoid", "exp", "tgamma", "asin", "novel"]
+    page.click("#functions th:has-text('max ULP')")
+    assert visible_functions(page) == ["asin", "tgamma", "exp", "sigmoid", "novel"]
+    page.click("#functions th:has-text('verdict')")
+    assert visible_functions(page) == ["exp", "novel", "tgamma", "sigmoid", "asin"]
+
+
+def test_filtering_by_name_dtype_and_verdict(show):
+    page = show(samples.mixed_run())
+    page.fill("#functions input", "LIBDEVICE a")
+    page.select_option("#functions select", "float32")
+    assert visible_functions(page) == ["asin", "tgamma", "novel"]
+    page.click("#functions .chip.known")
+    assert visible_functions(page) == ["tgamma"]
+    assert page.inner_text("#functions output") == "1 of 5 shown"
+
+
+def test_a_function_opens_to_its_plot_histogram_and_cases(show):
+    page = show(samples.mixed_run())
+    page.click("#functions >> text=libdevice.tgamma")
+    for part in ("path.error", "path.bound", "circle", ".histogram"):
+        assert page.locator(f".details {part}").bounding_box()["width"] > 0
+    for words in ("Worst cases", "Special values", "a cause", "triton-verify explain libdevice.tgamma"):
+        assert words in page.inner_text(".details")
+    page.click("#functions .name >> text=libdevice.tgamma")
+    assert page.locator(".details").count() == 0
+
+
+def test_a_link_opens_a_kernel_to_its_errors_coverage_and_findings(show):
+    text = show(samples.mixed_run(), "#layer_norm").inner_text(".details")
+    for words in ("3.5", "torch", "2.25", "naive", "prime", "transposed", "ties", "triton-verify replay case.npz"):
+        assert words in text
+
+
+def test_the_page_follows_the_systems_colours(show):
+    page, colours = show(samples.mixed_run()), {}
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        colours[scheme] = int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
+    assert colours["dark"] < 50 < 200 < colours["light"]
+
+
+def test_markup_stays_text(show):
+    page = show(samples.with_markup(samples.mixed_run()))
+    page.evaluate("document.querySelectorAll('.row').forEach(row => row.click())")
+    assert (page.locator(".details").count(), page.locator("img").count(), page.locator("script").count()) == (8, 0, 1)
+    assert all("<img src=x onerror=alert(1)>" in name for name in page.locator(".name").all_inner_texts())
+
+
+def test_a_large_report_stays_under_10_mb():
+    edges = list(range(-126, 129))
+    errors = [0.5 + (edge * 37 % 100) / 50 for edge in edges[1:]]
+    noisy = samples.function(binades=[Profile(0, sign, edges, errors, [2] * len(errors)) for sign in (False, True)])
+    one, two = (len(render_html(samples.run(*[noisy, samples.kernel()] * count)).encode()) for count in (1, 2))
+    assert one + 600 * (two - one) < 10e6
+
+
+def test_the_plot_puts_the_worst_case_on_its_stair_and_under_its_bound():
+    [drawn] = plot.plots(samples.function())
+    x, y = drawn.worst
+    (left, width), _ = drawn.panels
+    assert left < x < left + width / 4  # negative, and near -1, the left end of its range
+    assert f"V{y:g}H" in drawn.error
+    assert drawn.error.count("M") == 4  # each sign is broken where it has no inputs
+    assert float(re.search(r"V([\d.]+)", drawn.bound)[1]) < y

@@ -1,0 +1,88 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.render import samples
+from verify.errors import UsageError
+from verify.results.run import Unfinished, join_runs, load_run
+
+MINIMAL = {
+    "format": 1,
+    "environment": {"device": "a card"},
+    "functions": [{"name": "libdevice.asin", "args": ["float32"], "max_ulp": 2, "verdict": "pass"}],
+    "kernels": [{"name": "softmax", "examples": 100, "verdict": "pass", "findings": [], "later": "field"}],
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        (tmp_path / "run.json").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_run(tmp_path / "run.json")
+
+    return load
+
+
+def changed(**members):
+    return json.dumps({**MINIMAL, **members})
+
+
+def test_a_run_survives_its_json_which_is_strict(load):
+    run = samples.with_markup(samples.mixed_run())
+    run.functions[0].max_ulp = math.inf
+    json.loads(run.to_json(), parse_constant=pytest.fail)
+    assert load(run.to_json()) == run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_only_the_documented_core_is_required_and_later_fields_are_ignored(load, encoding):
+    run = load(changed().encode(encoding))
+    assert (run.functions[0].max_ulp, run.kernels[0].examples, run.verdict) == (2.0, 100, "pass")
+
+
+def test_a_file_cut_anywhere_is_called_truncated(load):
+    text = samples.run(samples.function(), samples.kernel("é")).to_json().rstrip()
+    for length in range(1, len(text)):
+        with pytest.raises(UsageError, match="truncated"):
+            load(text[:length])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("<!doctype html>", "not JSON"),
+        (b"\x89PNG\r\n\x1a\n\xff", "not JSON"),
+        ("[1, 2]", "not a triton-verify result file"),
+        ('{"name": "package"}', "not a triton-verify result file"),
+        ('{"format": 1, "cells": []}', "not a triton-verify result file"),
+        ('{"format": 1,, "environment": {}}', "damaged.*line 1, column 14"),
+        (changed(format=2, kernels="another shape"), "format 2, newer .* upgrade"),
+        (changed(kernels=[{"name": "k"}]), r"kernels\[0\].verdict is missing"),
+        (changed(kernels=[{"name": 3, "verdict": "pass"}]), r"kernels\[0\].name should be text"),
+        (changed(kernels=[{"name": "k", "verdict": "great"}]), "'great' is not a verdict"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(load, content, cause):
+    with pytest.raises(UsageError, match=f"run.json.*{cause}"):
+        load(content)
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    for path in (tmp_path, tmp_path / "absent.json"):
+        with pytest.raises(UsageError, match="cannot read"):
+            load_run(path)
+
+
+def test_nothing_and_unfinished_work_are_no_pass():
+    assert samples.run().verdict == "unchecked"
+    assert samples.run(samples.kernel(), Unfinished("k", "hang", "")).verdict == "unchecked"
+
+
+def test_runs_are_joined_only_within_one_environment():
+    functions, kernels = samples.run(samples.function()), samples.run(samples.kernel())
+    elsewhere = replace(kernels, environment={"device": "another"})
+    joined, apart = join_runs([functions, elsewhere, kernels])
+    assert (joined.functions, joined.kernels, apart) == (functions.functions, kernels.kernels, elsewhere)
