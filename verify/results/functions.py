@@ -62,7 +62,7 @@ class Deviation:
     kind: str  # inaccurate, special-value, signed-zero or flushed
     known: bool
     count: int
-    region: list[list[str]]  # [low, high] for each argument: the recorded region if known, else the one seen
+    region: str  # such as `-36 <= x <= -1`: the recorded region if known, else the one seen
     largest: float | None  # the largest error seen, in the bound's measure; for inaccurate only
     example: Case
     ceiling: float | None = None

@@ -1,0 +1,34 @@
+"""`triton-verify explain`: one function at one input."""
+
+from typing import Annotated
+
+import typer
+
+from verify.cli.options import DeviceOption
+from verify.cli.ulp import FtzOption, KnownOption, LibdeviceOption, MaxUlpOption, ReferenceOption
+
+
+def explain(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as tgamma, tl.exp or my.py:gelu.")],
+    values: Annotated[list[str], typer.Argument(metavar="X...", help="One for each argument, in decimal or hex.")],
+    dtype: Annotated[
+        str | None, typer.Option(metavar="D", help="By default float32. For mixed arguments: float32,int32.")
+    ] = None,
+    libdevice: LibdeviceOption = None,
+    ftz: FtzOption = True,
+    known: KnownOption = None,
+    reference: ReferenceOption = None,
+    max_ulp: MaxUlpOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Show result, exact value, error and bound for one input."""
+    from verify.cli.output import EXIT_STATUS
+    from verify.functions.explain import explain_input
+    from verify.functions.settings import Settings
+    from verify.render.text import one_line
+
+    settings = Settings(device, libdevice=libdevice, ftz=ftz, known=known, reference=reference, max_ulp=max_ulp)
+    verdict, lines = explain_input(name, values, dtype, settings)
+    for label, text in lines.items():
+        print(f"{label:<10}{one_line(text)}")
+    raise typer.Exit(EXIT_STATUS.get(verdict, 0))

@@ -1,0 +1,1 @@
+"""ULP measurement of pointwise functions: libdevice's, Triton's own, and the user's."""

@@ -1,0 +1,178 @@
+"""The rules that judge one result. `sweep_kernel.py` screens by the same rules on the device.
+
+A result is first given a kind, so that special values stay out of the maximum, and then a fault or none:
+- NaN must be NaN, and a number must be a number.
+- A zero must have the sign of the correctly rounded zero.
+- Infinity and a finite value may stand for each other only at the very end of the range.
+- A subnormal input or result may be flushed to zero only by code that was built to flush.
+- Every other result must lie within the documented bound, if there is one.
+"""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+
+import numpy as np
+
+from verify.floats import FORMATS, Format, dtype_named, is_float, ordinal, round_to, steps_between, ulp_error
+from verify.functions.bounds import Bound
+from verify.functions.catalog import Overload
+from verify.functions.references.reference import Inputs, Reference, widen
+
+
+class Kind(IntEnum):
+    ORDINARY = 0
+    NAN = 1  # an input, the exact value or the result is NaN
+    INFINITY = 2  # an input is infinite
+    ZERO = 3  # an input is zero, or the exact value rounds to zero
+    OVERFLOW = 4  # the result or the correctly rounded one is infinite, as at a pole, or lies past the range
+    UNDERFLOW = 5  # the result is below the normal range and the exact value is not
+    SUBNORMAL = 6  # an input or the exact value is subnormal
+    FLUSHED = 7  # a subnormal was taken for zero
+
+
+class Fault(IntEnum):
+    NONE = 0
+    INACCURATE = 1
+    SPECIAL_VALUE = 2
+    SIGNED_ZERO = 3
+    FLUSHED = 4
+
+
+def spelled(member: Kind | Fault) -> str:
+    return member.name.lower().replace("_", "-")
+
+
+@dataclass
+class Judged:
+    """Results with their verdicts; every array has one entry per input."""
+
+    inputs: Inputs
+    result: np.ndarray
+    exact: np.ndarray
+    expected: np.ndarray  # correctly rounded
+    error: np.ndarray  # in ULP; not finite where a NaN or an infinity leaves no distance
+    steps: np.ndarray
+    limit: np.ndarray
+    absolute: np.ndarray  # whether `limit` and `distance` are absolute errors instead of steps
+    distance: np.ndarray
+    kind: np.ndarray
+    fault: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.result)
+
+    def __getitem__(self, rows: np.ndarray | list[int]) -> "Judged":
+        return Judged([x[rows] for x in self.inputs], *(getattr(self, each.name)[rows] for each in fields(self)[1:]))
+
+    def __add__(self, other: "Judged") -> "Judged":
+        inputs = [np.concatenate(pair) for pair in zip(self.inputs, other.inputs, strict=True)]
+        rest = (np.concatenate([getattr(self, each.name), getattr(other, each.name)]) for each in fields(self)[1:])
+        return Judged(inputs, *rest)
+
+
+@dataclass(frozen=True)
+class Judge:
+    overload: Overload
+    reference: Reference
+    bound: Bound
+    may_flush: bool
+
+    def __call__(self, inputs: Inputs, result: np.ndarray, exact: np.ndarray | None = None) -> Judged:
+        """Judge against `exact`, by default the fast reference's values."""
+        exact = self.reference.values(inputs) if exact is None else exact
+        if not is_float(self.overload.returns):
+            return self._integers(inputs, result, exact.astype(dtype_named(self.overload.returns)))
+        with np.errstate(all="ignore"):
+            judged = self._floats(inputs, result, exact if exact.dtype == np.longdouble else widen(exact))
+            self._excuse_flushed_inputs(judged)
+        return judged
+
+    def _integers(self, inputs: Inputs, result: np.ndarray, exact: np.ndarray) -> Judged:
+        steps = steps_between(result, exact)
+        limit, absolute = self.bound.limits(inputs)
+        kind = input_kinds(inputs)
+        fault = np.where(steps > limit, Fault.INACCURATE, Fault.NONE)
+        judged = Judged(inputs, result, exact, exact, steps, steps, limit, absolute, steps, kind, fault)
+        self._excuse_flushed_inputs(judged)
+        return judged
+
+    def _floats(self, inputs: Inputs, result: np.ndarray, exact: np.ndarray) -> Judged:
+        fmt = FORMATS[self.overload.returns]
+        expected = round_to(exact, fmt, self.reference.rounding, saturate=self.reference.saturates)
+        got, wanted = result.astype(np.float64), expected.astype(np.float64)
+        # Long double is slow, and float64 is wide enough to measure the narrower formats.
+        true = exact if fmt.bits == 64 else exact.astype(np.float64)
+        size = np.abs(true)
+        error, steps = ulp_error(got, true, fmt), steps_between(result, expected)
+        limit, absolute = self.bound.limits(inputs)
+        distance = steps
+        if absolute.any():
+            distance = np.where(absolute & (steps > 0), np.abs(got - true).astype(np.float64), steps)
+
+        nan = np.isnan(got) | np.isnan(wanted)
+        infinite = np.isinf(got) | np.isinf(wanted)
+        at_range_end = (size >= fmt.max / 2) & (size / 2 <= fmt.max) & (np.signbit(got) == np.signbit(wanted))
+        # Past the largest value the steps go on, though every one of them rounds to infinity.
+        distance = np.where(np.isinf(wanted) & np.isfinite(got), np.maximum(distance, np.rint(error)), distance)
+        flushed = (got == 0) & (wanted != 0) & _may_be_subnormal(expected, np.where(absolute, 0, limit), fmt)
+        opposite_zero = (got == 0) & ((wanted == 0) | flushed) & (np.signbit(got) != np.signbit(wanted))
+        fault = _first(
+            (nan & np.isnan(got) & np.isnan(wanted), Fault.NONE),
+            (nan | (infinite & (got != wanted) & ~at_range_end), Fault.SPECIAL_VALUE),
+            (opposite_zero & self.reference.signed_zeros & ~absolute, Fault.SIGNED_ZERO),
+            (flushed & (distance > limit), Fault.NONE if self.may_flush else Fault.FLUSHED),
+            (distance > limit, Fault.INACCURATE),
+        )
+        of_inputs = input_kinds(inputs)
+        kind = _first(
+            (nan, Kind.NAN),
+            (flushed, Kind.FLUSHED),
+            (of_inputs != Kind.ORDINARY, of_inputs),
+            (infinite | (size > fmt.max), Kind.OVERFLOW),
+            (wanted == 0, Kind.ZERO),
+            (size < fmt.smallest_normal, Kind.SUBNORMAL),
+            (np.abs(got) < fmt.smallest_normal, Kind.UNDERFLOW),
+        )
+        return Judged(inputs, result, exact, expected, error, steps, limit, absolute, distance, kind, fault)
+
+    def _excuse_flushed_inputs(self, judged: Judged) -> None:
+        """Find the results that are wrong for their subnormal inputs but right for zeros in their place."""
+        subnormal = np.any([_is_subnormal(x) for x in judged.inputs], axis=0)
+        unbounded = np.isinf(judged.limit) & (judged.steps > 0) & (judged.kind != Kind.NAN)
+        rows = np.flatnonzero(subnormal & ((judged.fault != Fault.NONE) | unbounded))
+        if not len(rows):
+            return
+        zeroed = [np.where(_is_subnormal(x), x * x.dtype.type(0), x) for x in judged[rows].inputs]
+        again = self(zeroed, judged.result[rows])
+        # Where there is no bound, only a result that moved nearer shows that the input was flushed.
+        nearer = np.isfinite(again.limit) | (again.steps < judged.steps[rows]) | (again.kind == Kind.NAN)
+        rows = rows[(again.fault == Fault.NONE) & nearer]
+        judged.kind[rows] = Kind.FLUSHED
+        judged.fault[rows] = np.where(self.may_flush | (judged.fault[rows] == Fault.NONE), Fault.NONE, Fault.FLUSHED)
+
+
+def _first(*rules: tuple[np.ndarray, int | np.ndarray]) -> np.ndarray:
+    """For each input, the code of the first rule that applies, or 0."""
+    return np.select([applies for applies, _ in rules], [np.int8(code) for _, code in rules], np.int8(0))
+
+
+def _is_subnormal(values: np.ndarray) -> np.ndarray:
+    if not is_float(values.dtype.name):
+        return np.zeros(len(values), bool)
+    place = np.abs(ordinal(values))
+    return (place > 0) & (place < 1 << FORMATS[values.dtype.name].precision - 1)
+
+
+def _may_be_subnormal(expected: np.ndarray, allowed_steps: np.ndarray, fmt: Format) -> np.ndarray:
+    """Whether a result within the bound could be subnormal. A result that rounds up to normal is flushed too."""
+    reach = np.where(np.isfinite(allowed_steps), allowed_steps, 0)
+    return np.abs(ordinal(expected)) - reach <= 1 << fmt.precision - 1
+
+
+def input_kinds(inputs: Inputs) -> np.ndarray:
+    floats = [x for x in inputs if is_float(x.dtype.name)]
+    if not floats:
+        return np.zeros(len(inputs[0]), np.int8)
+    tests = {Kind.NAN: np.isnan, Kind.INFINITY: np.isinf, Kind.SUBNORMAL: _is_subnormal, Kind.ZERO: lambda x: x == 0}
+    with np.errstate(invalid="ignore"):
+        return _first(*((np.any([test(x) for x in floats], axis=0), kind) for kind, test in tests.items()))

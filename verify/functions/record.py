@@ -1,0 +1,125 @@
+"""From a tally to the record of a measurement, with its verdict."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+
+from verify.floats import is_float
+from verify.functions.judge import Fault, Kind, spelled
+from verify.functions.known import Known
+from verify.functions.region import Range, Region
+from verify.functions.subject import Subject
+from verify.functions.tally import BIN_EDGES, LOWEST_EXPONENT, Breach, Tally
+from verify.results.functions import Bin, Deviation, FunctionResult, Profile, SpecialValues
+
+_WORST_CASES = 3
+_SINGLE_BINADES = 128  # further out, float64's are grouped
+_BINADES_PER_GROUP = 32
+
+
+def to_record(subject: Subject, tally: Tally) -> FunctionResult:
+    overload, bound = subject.overload, subject.judge.bound
+    deviations = [_deviation(subject, fault, entry, breach) for (fault, entry), breach in tally.breaches.items()]
+    deviations.sort(key=lambda each: (each.known, each.kind, each.region))
+    verdict, message = _verdict(deviations, bounded=bool(bound.pieces))
+    record = FunctionResult(
+        overload.name,
+        list(overload.args),
+        verdict,
+        inputs=int(tally.kinds.sum()),
+        message=message,
+        returns=overload.returns,
+        ftz=subject.program.build.ftz,
+        bound=bound.text,
+        specials=[_specials(subject, tally, kind) for kind in Kind if kind and tally.kinds[kind]],
+        deviations=deviations,
+    )
+    if tally.worst and (typical := int(tally.histogram.sum())):
+        cases = [subject.case(tally.worst, row) for row in range(min(_WORST_CASES, len(tally.worst)))]
+        for case in cases:
+            case.ulp = float(np.finfo(np.float64).max) if case.ulp is None else case.ulp  # too large to hold
+        record.worst = sorted(cases, key=lambda case: case.ulp or 0, reverse=True)
+        record.max_ulp, record.worst_input = record.worst[0].ulp, record.worst[0].inputs
+        record.mean_ulp, record.correctly_rounded = tally.error_sum / typical, tally.correctly_rounded / typical
+        record.max_steps = int(tally.max_steps)
+        bins = zip((0, *BIN_EDGES), (*BIN_EDGES, None), tally.histogram.tolist(), strict=True)
+        record.histogram = [Bin(float(low), high and float(high), count) for low, high, count in bins]
+        record.binades = _profiles(tally) if is_float(overload.returns) else []
+    elif verdict != "fail":
+        record.verdict, record.message = "unchecked", "no input had a finite, normal result to measure"
+    record.audited = subject.audited
+    return record
+
+
+def _verdict(deviations: list[Deviation], *, bounded: bool) -> tuple[str, str]:
+    if not deviations:
+        return ("pass", "") if bounded else ("measured", "no bound is documented")
+    first = deviations[0]
+    if first.known:
+        return "known", " ".join(dict.fromkeys(each.cause for each in deviations))
+    example = first.example
+    where = f"({', '.join(example.inputs)}) gives {example.result}, not {example.expected}"
+    how_far = f", {example.steps} steps away" if first.kind == spelled(Fault.INACCURATE) else ""
+    return "fail", f"{first.kind}: {where}{how_far}"
+
+
+def _deviation(subject: Subject, fault: Fault, entry: Known | None, breach: Breach) -> Deviation:
+    return Deviation(
+        kind=spelled(fault),
+        known=entry is not None,
+        count=max(breach.count, 1),
+        region=str(entry.region if entry else _enclosing_binades(breach)),
+        largest=_finite(breach.worst.distance[0]) if fault == Fault.INACCURATE else None,
+        example=subject.case(breach.worst),
+        ceiling=float(entry.ceiling) if entry and entry.ceiling else None,
+        cause=entry.cause if entry else "",
+    )
+
+
+def _finite(value: float) -> float:
+    return float(min(value, np.finfo(np.float64).max))
+
+
+def _enclosing_binades(breach: Breach) -> Region:
+    """The inputs seen, widened to whole binades so that another sample is likely to stay inside."""
+
+    def floor(value: float) -> float:
+        if value == 0 or math.isinf(value):
+            return value + 0.0
+        fraction, exponent = math.frexp(value)
+        with np.errstate(over="ignore"):
+            return float(np.ldexp(math.floor(2 * fraction), exponent - 1))
+
+    ends = enumerate(zip(breach.lows, breach.highs, strict=True))
+    return Region(tuple(Range(i, floor(low), 0.0 - floor(-high)) for i, (low, high) in ends if not math.isnan(low)))
+
+
+def _specials(subject: Subject, tally: Tally, kind: Kind) -> SpecialValues:
+    record = SpecialValues(spelled(kind), int(tally.kinds[kind]), int(tally.wrong[kind]))
+    if examples := tally.examples.get(kind):
+        worth_confirming = (examples.fault != Fault.NONE) | (kind == Kind.SUBNORMAL)
+        record.examples = [subject.case(examples, row, confirm=each) for row, each in enumerate(worth_confirming)]
+    if kind == Kind.SUBNORMAL:
+        record.max_ulp = max((case.ulp for case in record.examples if case.ulp is not None), default=None)
+    return record
+
+
+def _profiles(tally: Tally) -> list[Profile]:
+    profiles = []
+    for negative, (errors, limits) in enumerate(zip(tally.binade_errors, tally.binade_limits, strict=True)):
+        if not len(seen := np.flatnonzero(errors >= 0)):
+            continue
+        exponents = np.arange(seen[0], seen[-1] + 1) + LOWEST_EXPONENT
+        stands_alone = (np.abs(exponents) <= _SINGLE_BINADES) | (exponents % _BINADES_PER_GROUP == 0)
+        starts = np.union1d(seen[:1], exponents[stands_alone] - LOWEST_EXPONENT)
+        figures = (np.maximum.reduceat(row[: seen[-1] + 1], starts).tolist() for row in (errors, limits))
+        spans = zip((starts + LOWEST_EXPONENT).tolist(), *(map(_three_digits, row) for row in figures), strict=True)
+        merged = [next(run) for _, run in groupby(spans, key=lambda span: span[1:])]
+        edges, largest, bounds = map(list, zip(*merged, strict=True))
+        profiles.append(Profile(tally.plotted, bool(negative), [*edges, int(exponents[-1]) + 1], largest, bounds))
+    return profiles
+
+
+def _three_digits(value: float) -> float | None:
+    return None if value < 0 else _finite(float(f"{round(value, 3):.3g}"))

@@ -1,0 +1,72 @@
+"""The true value of every function in the catalog."""
+
+import re
+from dataclasses import replace
+
+from verify.floats import is_float
+from verify.functions.catalog import Overload
+from verify.functions.references.arithmetic import ARITHMETIC
+from verify.functions.references.bessel import BESSEL
+from verify.functions.references.elementary import ELEMENTARY
+from verify.functions.references.integer import FIELDS, integer_references, reinterpretation, to_integer
+from verify.functions.references.reference import Reference
+from verify.functions.references.special import SPECIAL
+
+_REAL = {**ELEMENTARY, **SPECIAL, **BESSEL, **ARITHMETIC, **FIELDS}
+_SYNONYMS = {
+    "fast_cosf": "cos",
+    "fast_exp10f": "exp10",
+    "fast_expf": "exp",
+    "fast_log10f": "log10",
+    "fast_log2f": "log2",
+    "fast_logf": "log",
+    "fast_powf": "pow",
+    "fast_sinf": "sin",
+    "fast_tanf": "tan",
+    "fdiv": "div",
+    "finitef": "isfinite",
+    "isfinited": "isfinite",
+    "mod": "fmod",
+    "nearbyint": "rint",
+    "rcp64h": "rcp",
+    "scalbn": "ldexp",
+}
+_C_TYPE = "(?:float|double|u?int|u?ll|longlong)"
+
+
+def split_rounding(overload: Overload) -> tuple[str, str]:
+    """The function's name without its namespace, apart from any rounding suffix: `add_rz` is ("add", "rz")."""
+    bare = overload.name.partition(".")[2]
+    stem, _, suffix = bare.rpartition("_")
+    return (stem, suffix) if suffix in ("rn", "rz", "rd", "ru") else (bare, "")
+
+
+def reference_for(overload: Overload) -> Reference | None:
+    if not overload.args:
+        return None
+    stem, suffix = split_rounding(overload)
+    rounding = suffix or "rn"
+    stem = _SYNONYMS.get(stem, stem)
+    converts = bool(re.fullmatch(f"{_C_TYPE}2{_C_TYPE}", stem))
+    if re.fullmatch(f"{_C_TYPE}_as_{_C_TYPE}", stem):
+        return reinterpretation(overload)
+    if not is_float(overload.returns):
+        if not is_float(overload.args[0]):
+            return integer_references(overload).get(stem)
+        if converts or stem in ("llrint", "llround"):
+            return to_integer(overload, "away" if stem == "llround" else rounding, unsigned="2u" in stem)
+    if overload.name.startswith("cast."):
+        # Triton converts to fp8 with PTX's `.satfinite`.
+        return replace(ARITHMETIC["convert"], saturates=overload.returns.startswith("float8"))
+    reference = ARITHMETIC["convert"] if converts else _REAL.get(stem)
+    return reference if reference is None or rounding == "rn" else _directed(reference, stem, rounding)
+
+
+def _directed(reference: Reference, stem: str, rounding: str) -> Reference:
+    directed = replace(reference, rounding=rounding, torch="")
+    if rounding != "rd" or stem not in ("add", "sub", "fma"):
+        return directed
+    # Rounding down, terms that cancel give -0: the mirror image of every other mode.
+    if stem == "fma":
+        return replace(directed, fast=lambda x, y, z: -reference.fast(-x, y, -z))
+    return replace(directed, fast=lambda x, y: -reference.fast(-x, -y))

@@ -1,0 +1,116 @@
+"""Exponentials, logarithms, trigonometry, roots and powers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, reduce
+from typing import Any
+
+import mpmath as mp
+import numpy as np
+
+from verify.floats import FORMATS, Format
+from verify.functions.references.reference import Inputs, Reference
+from verify.functions.references.wide import PI
+
+
+def _alternating(whole: np.ndarray) -> np.ndarray:
+    """(-1) ** whole."""
+    return np.where(np.rint(whole / 2) * 2 == whole, 1, -1)
+
+
+def _sinpi(x: np.ndarray) -> np.ndarray:
+    whole = np.rint(x)
+    return np.where(x - whole == 0, np.copysign(0, x), np.sin(PI * (x - whole)) * _alternating(whole))
+
+
+def _cospi(x: np.ndarray) -> np.ndarray:
+    whole = np.rint(x)
+    return np.sin(PI * (0.5 - np.abs(x - whole))) * _alternating(whole) + 0.0  # every zero is +0
+
+
+def _norm(*sides: np.ndarray) -> np.ndarray:
+    return reduce(np.hypot, sides)
+
+
+def _exact_cbrt(x: Any) -> Any:
+    return mp.sign(x) * mp.cbrt(abs(x))
+
+
+@cache
+def _right_angles(fmt: Format) -> list[float]:
+    """The first multiples of π/2, and in each binade a float that lies unusually near one.
+
+    The denominators of a continued fraction are the integers that bring a number's multiples nearest to a whole.
+    """
+    places = [k * np.pi / 2 for k in range(1, 33)]
+    bits = fmt.max_exponent + 3 * fmt.precision
+    with mp.workprec(bits + 8):
+        two_over_pi = int(mp.ldexp(2 / mp.pi, bits))
+    for exponent in range(1, fmt.max_exponent - fmt.precision, 1 + fmt.max_exponent // 128):
+        numerator, denominator = (two_over_pi << exponent) % (1 << bits), 1 << bits
+        previous, current = 0, 1
+        while numerator and (following := denominator // numerator * current + previous) < 1 << fmt.precision:
+            numerator, denominator = denominator % numerator, numerator
+            previous, current = current, following
+        places.append(float(current << exponent))
+    return places
+
+
+def _finite_powers(rng: np.random.Generator, x: np.ndarray, y: np.ndarray) -> Inputs:
+    """Exponents that spread the result over its whole range; half of the bases lie near 1."""
+    fmt = FORMATS[x.dtype.name]
+    near_one = 1 + np.ldexp(rng.uniform(-0.5, 1, len(x)), -rng.integers(0, fmt.precision, len(x)))
+    base = np.where(rng.random(len(x)) < 0.5, np.copysign(near_one, x), x).astype(x.dtype)
+    exponent = rng.uniform(-1.2, 1.05, len(x)) * fmt.max_exponent / np.log2(np.abs(base.astype(np.float64)))
+    exponent = np.where(base < 0, np.rint(exponent), exponent)
+    if y.dtype.kind == "i":
+        exponent = np.clip(np.nan_to_num(exponent), -(2**31), 2**31 - 1)
+    return base, exponent.astype(y.dtype)
+
+
+def _standard(name: str, fast: Callable[..., np.ndarray], exact: Callable[..., Any], **more: Any) -> Reference:
+    """A function that libdevice and torch both have under `name`."""
+    return Reference(fast, exact, f"libdevice.{name}(x)", name, **more)
+
+
+_NORM = Reference(_norm, lambda *sides: mp.norm(sides))
+_RECIPROCAL_NORM = Reference(lambda *sides: 1 / _norm(*sides), lambda *sides: 1 / mp.norm(sides))
+
+ELEMENTARY = {
+    "exp": _standard("exp", np.exp, mp.exp),
+    "exp2": _standard("exp2", np.exp2, lambda x: mp.power(2, x)),
+    "exp10": Reference(lambda x: np.power(10, x), lambda x: mp.power(10, x), "libdevice.exp10(x)"),
+    "expm1": _standard("expm1", np.expm1, mp.expm1),
+    "log": _standard("log", np.log, mp.log),
+    "log2": _standard("log2", np.log2, lambda x: mp.log(x, 2)),
+    "log10": _standard("log10", np.log10, mp.log10),
+    "log1p": _standard("log1p", np.log1p, mp.log1p),
+    "sin": _standard("sin", np.sin, mp.sin, hard_places=_right_angles),
+    "cos": _standard("cos", np.cos, mp.cos, hard_places=_right_angles),
+    "tan": _standard("tan", np.tan, mp.tan, hard_places=_right_angles),
+    "sinpi": Reference(_sinpi, mp.sinpi, "libdevice.sinpi(x)"),
+    "cospi": Reference(_cospi, mp.cospi, "libdevice.cospi(x)"),
+    "asin": _standard("asin", np.arcsin, mp.asin),
+    "acos": _standard("acos", np.arccos, mp.acos),
+    "atan": _standard("atan", np.arctan, mp.atan),
+    "atan2": Reference(np.arctan2, mp.atan2, torch="atan2"),
+    "sinh": _standard("sinh", np.sinh, mp.sinh),
+    "cosh": _standard("cosh", np.cosh, mp.cosh),
+    "tanh": _standard("tanh", np.tanh, mp.tanh),
+    "asinh": _standard("asinh", np.arcsinh, mp.asinh),
+    "acosh": _standard("acosh", np.arccosh, mp.acosh),
+    "atanh": _standard("atanh", np.arctanh, mp.atanh),
+    "sigmoid": Reference(
+        lambda x: 1 / (1 + np.exp(-x)), lambda x: 1 / (1 + mp.exp(-x)), "1 / (1 + libdevice.exp(-x))", "sigmoid"
+    ),
+    "rsqrt": Reference(lambda x: 1 / np.sqrt(x), lambda x: 1 / mp.sqrt(x), "1 / libdevice.sqrt(x)", "rsqrt"),
+    "cbrt": Reference(np.cbrt, _exact_cbrt, "libdevice.cbrt(x)"),
+    "rcbrt": Reference(lambda x: 1 / np.cbrt(x), lambda x: 1 / _exact_cbrt(x), "libdevice.rcbrt(x)"),
+    "pow": Reference(np.power, mp.power, torch="pow", relate=_finite_powers),
+    "hypot": replace(_NORM, torch="hypot"),
+    "norm3d": _NORM,
+    "norm4d": _NORM,
+    "rhypot": _RECIPROCAL_NORM,
+    "rnorm3d": _RECIPROCAL_NORM,
+    "rnorm4d": _RECIPROCAL_NORM,
+}

@@ -1,0 +1,123 @@
+"""A function under test together with everything that judges it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mpmath as mp
+import numpy as np
+
+from verify.floats import FORMATS, is_float, spacing, to_text
+from verify.functions.authority import exact_ulp_error, settle, to_mpf, to_wide
+from verify.functions.catalog import Overload
+from verify.functions.judge import Fault, Judge, Judged
+from verify.functions.known import Known
+from verify.functions.launch import Program
+from verify.functions.references.reference import Inputs, Reference, widen
+from verify.results.functions import Case
+
+_FAST_ERROR = 2.0**-61  # the usual relative error of a fast reference
+_CLOSE_CALLS = 24  # settled by mpmath in each batch
+_AUDIT_ULP = 1 / 16
+
+
+class ReferenceMismatch(ArithmeticError):
+    """Two statements of the true value disagree, so neither can judge."""
+
+
+def may_flush(overload: Overload, ftz: bool) -> bool:
+    """Triton's operators and casts keep subnormals, and flushing never touches float64 arithmetic."""
+    plain = overload.name.startswith(("op.", "cast.")) and overload.expression != ""
+    return ftz and not plain and "float32" in (*overload.args, overload.returns)
+
+
+@dataclass
+class Subject:
+    program: Program
+    judge: Judge
+    known: Sequence[Known] = ()
+    audited: int = field(default=0, init=False)
+
+    @property
+    def overload(self) -> Overload:
+        return self.program.overload
+
+    @property
+    def reference(self) -> Reference:
+        return self.judge.reference
+
+    def defined(self, inputs: Inputs) -> Inputs:
+        """The inputs for which the function has a defined result."""
+        if self.reference.domain is None:
+            return inputs
+        with np.errstate(all="ignore"):
+            rows = self.reference.domain(*inputs)
+        return [values[rows] for values in inputs]
+
+    def run(self, inputs: Inputs) -> Judged:
+        """Evaluate and judge. Where the fast reference's last bits could decide a verdict, mpmath decides it."""
+        inputs = self.defined(inputs)
+        judged = self.judge(inputs, self.program(inputs))
+        if self.reference.exact is None or self.reference.rounds_safely:
+            return judged
+        with np.errstate(invalid="ignore"):
+            margin = np.abs(judged.error - (judged.limit + 0.5))
+        close = np.flatnonzero(margin < _FAST_ERROR * 2.0 ** FORMATS[self.overload.returns].precision)
+        if not len(close):
+            return judged
+        exact = judged.exact.copy()
+        for row in close[np.lexsort((margin[close], judged.fault[close] == Fault.NONE))][:_CLOSE_CALLS]:
+            if value := self.confirm(judged, row):
+                exact[row] = to_wide(value)
+        return self.judge(inputs, judged.result, exact)
+
+    def confirm(self, judged: Judged, row: int) -> Any | None:
+        """mpmath's value for one input, checked against the fast reference; None where mpmath has none."""
+        inputs, fast = [values[row] for values in judged.inputs], judged.exact[row]
+        if self.reference.exact is None or not all(np.isfinite(value) for value in (*inputs, fast)):
+            return None
+        if fast != 0 and any(value == 0 and np.signbit(value) for value in inputs):
+            return None  # mpmath has no -0, and atan2 tells it from +0
+        try:
+            value = settle(self.reference.exact, [to_mpf(each) for each in inputs])
+        except ArithmeticError:
+            if fast == 0 or 0 in inputs:  # a limit or a convention, or an underflow past all reach
+                return None
+            raise
+        self._audit(judged[[row]], to_wide(value))
+        return value
+
+    def _audit(self, one: Judged, value: np.longdouble) -> None:
+        fmt, fast = FORMATS[self.overload.returns], one.exact[0]
+        if min(abs(fast), abs(value)) / 2 > fmt.max and np.sign(fast) == np.sign(value):
+            return
+        allowed = _AUDIT_ULP * spacing(one.exact, fmt)[0]
+        if self.reference.slack:
+            with np.errstate(all="ignore"):
+                allowed += self.reference.slack(*map(widen, one.inputs))[0]
+        if not abs(fast - value) <= allowed:
+            where = ", ".join(to_text(values[0]) for values in one.inputs)
+            raise ReferenceMismatch(f"at ({where}) the fast reference gives {fast!s} and mpmath {value!s}")
+        self.audited += 1
+
+    def case(self, judged: Judged, row: int = 0, *, confirm: bool = True) -> Case:
+        """One result for the record, with its error as mpmath has it."""
+        result, error, exact = judged.result[row], float(judged.error[row]), judged.exact[row]
+        value = self.confirm(judged, row) if confirm else None
+        if not is_float(self.overload.returns):
+            exact_text = str(exact)
+        elif value:
+            fmt = FORMATS[self.overload.returns]
+            exact_text = mp.nstr(value, 24)
+            error = exact_ulp_error(result, value, fmt) if np.isfinite(result) else error
+        else:
+            exact_text = np.format_float_scientific(exact, 18, trim="-") if exact else str(float(exact))
+        return Case(
+            inputs=[to_text(values[row]) for values in judged.inputs],
+            result=to_text(result),
+            expected=to_text(judged.expected[row]),
+            exact=exact_text,
+            ulp=error if np.isfinite(error) else None,
+            steps=None if np.isnan(result) or np.isnan(exact) else int(judged.steps[row]),
+            confirmed=self.reference.raw or value is not None,
+        )
