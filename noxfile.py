@@ -1,8 +1,10 @@
 """The project's jobs. `nox --list` names them, and arguments after `--` reach the command that a job runs."""
 
 import hashlib
+import runpy
 import shutil
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -60,6 +62,24 @@ def liger(session: nox.Session) -> None:
     """Check the Liger-Kernel library."""
     python = install(session, ".", "liger-kernel")
     triton_verify(session, python, "fuzz", "examples/liger.py", "--out", str(REPORTS / "liger"))
+
+
+@nox.session(reuse_venv=False)
+def package(session: nox.Session) -> None:
+    """Install from a wheel, then from the git URL, and use each outside the checkout."""
+    if session.venv_backend == "none":
+        session.error("this session needs a new environment, so it cannot run with --no-venv")
+    checkout = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.install("--constraint", str(checkout / PINS), "build", "torch")
+        session.run("python", "-m", "build", "--outdir", folder, str(checkout), silent=True)
+        runpy.run_path(str(checkout / "tests" / "cli" / "project.py"))["write"](Path(folder))
+        for source in (str(next(Path(folder).glob("*.whl"))), f"git+{checkout.as_uri()}"):
+            session.install("--constraint", str(checkout / PINS), source)
+            session.run("triton-verify", "ulp", "asin")
+            session.run("triton-verify", "fuzz", "mine.py:halve", "--out", "out")
+            session.run("triton-verify", "fuzz", "mine.py:third", success_codes=[1])
+            session.run("python", "-m", "pip", "uninstall", "--yes", "triton-verify", silent=True)
 
 
 @nox.session(python=False)

@@ -31,6 +31,7 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: bash .ci/run
+      - run: .nox/nox/bin/nox -s package
 
   verify:
     runs-on: ubuntu-latest

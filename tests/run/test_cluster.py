@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.cli import project
 from tests.run import toy
 from verify.errors import UsageError
 from verify.results.run import load_run
@@ -102,3 +104,33 @@ def test_an_address_where_nothing_listens_is_refused(monkeypatch):
         unanswered.bind(("127.0.0.1", 0))
         with pytest.raises(UsageError, match="no Dask scheduler answers"):
             cluster.ClusterPool(f"tcp://127.0.0.1:{unanswered.getsockname()[1]}", Limits())
+
+
+def test_one_seed_gives_one_result_however_real_kernels_are_run(cluster, start, folder):
+    """Each way starts with no saved failures, which would run first. The compiler's cache is warm after the first."""
+    project.write(folder)
+    command = ("verify", "fuzz", "mine.py", "--examples", 12, "--seed", 3, "--device", "cpu")
+
+    def afresh(*options):
+        shutil.rmtree(".triton-verify", ignore_errors=True)
+        return start(*command, *options, "--json", "run.json")
+
+    def finish(process):
+        assert process.wait(600) == 1, process.stderr.read()
+        return results("run.json")
+
+    expected = finish(afresh("--jobs", 1))
+    assert [kernel.verdict for kernel in expected[1]] == ["pass", "fail"]
+    assert finish(afresh("--jobs", 2)) == expected
+
+    killed = afresh("--jobs", 1)
+    toy.wait_until(lambda: list(Path().glob(".triton-verify/progress/*/unit-*.json")), 600)
+    killed.kill()
+    assert finish(start(*command, "--resume", "--json", "run.json")) == expected
+
+    workers = [psutil.Process(cluster.add_worker().pid) for _ in range(2)]
+    on_cluster = afresh("--scheduler", cluster.address)
+    toy.wait_until(lambda: all(worker.children() for worker in workers) or on_cluster.poll(), 600)
+    workers[0].kill()
+    assert finish(on_cluster) == expected
+    assert Path(expected[1][1].findings[0].case).is_file()

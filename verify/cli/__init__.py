@@ -1,7 +1,6 @@
 """The `triton-verify` command. Command modules keep heavy imports inside their bodies, so that `--help` is quick."""
 
 import sys
-from contextlib import suppress
 from pkgutil import resolve_name
 
 import typer
@@ -38,8 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     app.callback()(lambda: None)
     for name, target in COMMANDS.items():
-        with suppress(ImportError, AttributeError):
-            app.command(name, context_settings=_SETTINGS.get(name))(resolve_name(target))
+        app.command(name, context_settings=_SETTINGS.get(name))(resolve_name(target))
     try:
         app(arguments, prog_name="triton-verify")
     except UsageError as error:
