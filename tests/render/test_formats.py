@@ -34,6 +34,11 @@ def test_the_terminal_has_one_whole_line_a_result_then_findings_then_the_verdict
     )
 
 
+def test_kernels_that_share_a_name_are_told_apart_by_file(capsys):
+    text = terminal(samples.run(*(samples.kernel(n, file=f) for n, f in ["ka", "kb", "uc"])), capsys)
+    assert re.findall(r"^pass +(\S+)", text, re.MULTILINE) == ["a:k", "b:k", "u"]
+
+
 def test_only_a_sampled_maximum_is_marked_as_a_lower_bound(capsys):
     text = terminal(samples.run(samples.function(exhaustive=True, inputs=2**32)), capsys)
     assert "all 2^32" in text

@@ -1,6 +1,8 @@
 import json
 import math
-from dataclasses import replace
+import re
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 
 import pytest
 
@@ -86,3 +88,17 @@ def test_runs_are_joined_only_within_one_environment():
     elsewhere = replace(kernels, environment={"device": "another"})
     joined, apart = join_runs([functions, elsewhere, kernels])
     assert (joined.functions, joined.kernels, apart) == (functions.functions, kernels.kernels, elsewhere)
+
+
+def test_every_field_is_documented():
+    def names(data):
+        if is_dataclass(data):
+            for field in fields(data):
+                yield field.name
+                yield from names(getattr(data, field.name))
+        elif isinstance(data, list):
+            for item in data:
+                yield from names(item)
+
+    page = (Path(__file__).parents[2] / "docs" / "result-format.md").read_text(encoding="utf-8")
+    assert not {name for name in names(samples.mixed_run()) if not re.search(rf"`{name}(\[\])?`", page)}

@@ -11,6 +11,7 @@ from verify.render.text import printable
 COMMANDS = {
     "ulp": "verify.cli.ulp:ulp",
     "explain": "verify.cli.explain:explain",
+    "known": "verify.cli.known:known",
     "fuzz": "verify.cli.fuzz:fuzz",
     "replay": "verify.cli.replay:replay",
     "all": "verify.cli.everything:everything",

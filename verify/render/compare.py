@@ -46,14 +46,17 @@ class Comparison:
 
 
 def compare(old: Run, new: Run) -> Comparison:
-    functions = [_by_name((each.label, each) for each in run.functions) for run in (old, new)]
-    kernels = [_by_name((each.name, each) for each in run.kernels) for run in (old, new)]
+    old_functions, new_functions = (_by_name((each.label, each) for each in run.functions) for run in (old, new))
+    old_kernels, new_kernels = (_by_name((each.name, each) for each in words.kernels(run)) for run in (old, new))
     lost_before = {unit.name for unit in old.unfinished}
     lost = {unit.name: unit for unit in new.unfinished if unit.name not in lost_before}
-    changes = [*_changes(*functions, _function_evidence), *_changes(*kernels, _kernel_evidence)]
+    changes = [
+        *_changes(old_functions, new_functions, _function_evidence),
+        *_changes(old_kernels, new_kernels, _kernel_evidence),
+    ]
     changes = [change for change in changes if change.subject not in lost]
     changes += [Change("worse", name, f"unfinished: {unit.cause}") for name, unit in lost.items()]
-    shared = sum(len(before.keys() & after.keys()) for before, after in (functions, kernels))
+    shared = len(old_functions.keys() & new_functions.keys()) + len(old_kernels.keys() & new_kernels.keys())
     return Comparison(sorted(changes, key=lambda change: DIRECTIONS.index(change.direction)), shared)
 
 

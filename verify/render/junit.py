@@ -19,7 +19,7 @@ def render_junit(run: Run) -> str:
         ],
         "kernels": [
             _case(each.name, words.kernel_problems(each), words.KERNEL_COLUMNS, words.kernel_row(each))
-            for each in run.kernels
+            for each in words.kernels(run)
         ],
         "unfinished": [_case(each.name, [words.unfinished_problem(each)]) for each in run.unfinished],
     }

@@ -27,7 +27,7 @@ def render_markdown(run: Run) -> str:
         if rest := problems[_MOST_PROBLEMS:]:
             blocks.append(f"And {len(rest):,} more, which the JSON and HTML reports hold.")
     if run.kernels:
-        blocks += ["## Kernels", table(words.KERNEL_COLUMNS, map(words.kernel_row, run.kernels), right=(2,))]
+        blocks += ["## Kernels", table(words.KERNEL_COLUMNS, map(words.kernel_row, words.kernels(run)), right=(2,))]
     if run.functions:
         blocks += ["## Functions", *_functions(run)]
     return "\n\n".join(blocks) + "\n"

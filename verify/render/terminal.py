@@ -42,7 +42,7 @@ def print_run(run: Run, console: Console) -> None:
             console.print(words.LOWER_BOUND, style="dim")
         console.print()
     if run.kernels:
-        print_table(console, words.KERNEL_COLUMNS, [words.kernel_row(kernel) for kernel in run.kernels], right=(2,))
+        print_table(console, words.KERNEL_COLUMNS, list(map(words.kernel_row, words.kernels(run))), right=(2,))
         console.print()
     for problem in words.problems(run):
         if problem.kind != "interrupted":  # there may be hundreds, and the last line counts them
@@ -56,7 +56,7 @@ def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence
     """The first column holds verdicts, which set their own colour. The columns in `right` are right-aligned."""
     table = [[one_line(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-    lines = []
+    lines: list[Text] = []
     for row in table:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [gaps[index] + cell if index in right else cell + gaps[index] for index, cell in enumerate(row)]

@@ -1,7 +1,8 @@
 """The phrases and figures that every kind of report shares, so that they all say the same thing."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from verify.results.functions import Case, FunctionResult
 from verify.results.kernels import Finding, KernelResult
@@ -86,6 +87,15 @@ def versions(run: Run) -> str:
     return ", ".join(f"{name} {value}" for name, value in facts.items() if value not in (None, ""))
 
 
+def kernels(run: Run) -> list[KernelResult]:
+    """The run's kernels, named by their file too where two share a name."""
+    names = Counter(kernel.name for kernel in run.kernels)
+    return [
+        replace(kernel, name=f"{kernel.file}:{kernel.name}") if kernel.file and names[kernel.name] > 1 else kernel
+        for kernel in run.kernels
+    ]
+
+
 def function_row(function: FunctionResult) -> tuple[str, ...]:
     figures = (max_ulp(function), figure(function.mean_ulp), figure(function.torch_max_ulp), inputs(function))
     return function.verdict, function.label, *figures, ", ".join(function.worst_input), function.bound or "none"
@@ -116,7 +126,7 @@ def explain_command(function: FunctionResult, example: Case) -> str:
 def problems(run: Run) -> list[Problem]:
     """Failures first, then what was not checked, then warnings."""
     found = [
-        *(problem for kernel in run.kernels for problem in kernel_problems(kernel)),
+        *(problem for kernel in kernels(run) for problem in kernel_problems(kernel)),
         *(problem for function in run.functions for problem in function_problems(function)),
         *map(unfinished_problem, run.unfinished),
     ]
