@@ -2,6 +2,9 @@
 
 import os
 import tempfile
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -24,3 +27,15 @@ def write_atomically(path: Path, data: bytes) -> None:
     except BaseException:
         Path(temporary).unlink(missing_ok=True)
         raise
+
+
+def cached_bytes(path: Path, make: Callable[[], bytes]) -> bytes:
+    """What `make` returns, kept at `path` under a checksum. A damaged file is made again."""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:4] == zlib.crc32(memoryview(stored)[4:]).to_bytes(4) and len(stored) > 4:
+            return stored[4:]
+    data = make()
+    with suppress(OSError):  # a full disk costs only the saving
+        write_atomically(path, zlib.crc32(data).to_bytes(4) + data)
+    return data

@@ -1,0 +1,2 @@
+def descriptor_arguments(*a):
+    raise NotImplementedError

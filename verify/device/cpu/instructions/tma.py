@@ -1,0 +1,2 @@
+WRITERS: dict = {}
+copy_tile = None

@@ -1,0 +1,1 @@
+"""From PTX text to the words that the machine runs."""

@@ -1,0 +1,52 @@
+"""Measured outputs of a Hopper GPU's special-function unit. `triton-verify hardware measure` makes them again.
+
+Each file holds one output for every input of a range, in order: the four byte planes of the int32 first
+differences, lowest byte first, under xz. They are unpacked into the cache on first use and mapped from there.
+"""
+
+import hashlib
+import lzma
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from verify.cache import cache_folder, write_atomically
+
+FOLDER = Path(__file__).parent
+LENGTHS = {
+    "rcp": 1 << 23,
+    "ex2": 1 << 23,
+    "rsqrt": 1 << 24,
+    "sqrt": 1 << 24,
+    "lg2": 1 << 24,
+    "rcp64": 1 << 20,
+    "rsqrt64": 1 << 21,
+}
+
+
+def pack(outputs: np.ndarray) -> bytes:
+    differences = np.diff(outputs.view("<u4"), prepend=np.uint32(0))
+    return lzma.compress(differences.view(np.uint8).reshape(-1, 4).T.tobytes())
+
+
+def unpack(packed: bytes) -> np.ndarray:
+    planes = np.frombuffer(lzma.decompress(packed), np.uint8).reshape(4, -1)
+    differences = np.zeros(planes.shape[1], "<u4")
+    for plane in planes[::-1]:
+        differences <<= 8
+        differences |= plane
+    return np.cumsum(differences, dtype="<u4", out=differences)
+
+
+@cache
+def table(name: str) -> np.ndarray:
+    packed = (FOLDER / f"{name}.xz").read_bytes()
+    path = cache_folder("tables") / f"{name}-{hashlib.sha256(packed).hexdigest()[:16]}"
+    if not path.exists() or path.stat().st_size != 4 * LENGTHS[name]:
+        outputs = unpack(packed)
+        try:
+            write_atomically(path, outputs.tobytes())
+        except OSError:  # a full disk costs only the saving
+            return outputs
+    return np.memmap(path, "<u4", "r")
