@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -107,12 +107,13 @@ class Contract:
     accept: Callable[..., Any] | None = None
     gradients: bool = True
     baselines: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    examples: int = DEFAULT_EXAMPLES
+    examples: int | None = None  # by default DEFAULT_EXAMPLES, or as many more as it takes to cover every class
+    file: str = ""  # where `@verify.kernel` declared it
 
 
 def make_contract(function: Any, reference: Any, signature: str, **options: Any) -> Contract:
     """Refuses an unknown option by name. The options' values are checked when the kernel is."""
-    known = [name for name in Contract.__dataclass_fields__ if name not in ("function", "reference", "signature")]
+    known = [each.name for each in fields(Contract) if each.name not in ("function", "reference", "signature", "file")]
     for option in options.keys() - known:
         raise UsageError(f"unknown option {option!r}; the options are {', '.join(known)}")
     if not callable(function):
@@ -131,9 +132,9 @@ def kernel(
     """
 
     def declare(function: Function) -> Function:
-        _declaring_namespace().setdefault(_REGISTRY, []).append(
-            make_contract(function, reference, signature, **options)
-        )
+        namespace = _declaring_namespace()
+        contract = make_contract(function, reference, signature, **options)
+        namespace.setdefault(_REGISTRY, []).append(replace(contract, file=namespace.get("__file__") or ""))
         return function
 
     return declare

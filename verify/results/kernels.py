@@ -68,6 +68,7 @@ class KernelResult:
     examples: int = 0
     findings: list[Finding] = field(default_factory=list)
     reason: str = ""  # why the verdict is "unchecked"
+    file: str = ""  # where the function is declared or defined
     device: str = ""
     seed: int = 0
     signature: str = ""

@@ -1,0 +1,177 @@
+"""What a run reports: shrunk and explained findings, honest verdicts, and one result for one seed."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import verify
+from tests.fuzz.twins import numerical, structural
+from verify.device import open_device
+from verify.device.faults import NotModelled
+from verify.fuzz.campaign import Campaign, Settings
+from verify.fuzz.contract import make_contract
+from verify.run import Context, Crash, WorkerSpoiled
+
+ROWS = "m n -> m n"
+
+
+def check(function, reference=structural.double_reference, signature=ROWS, **options):
+    return verify.check(
+        function,
+        reference,
+        signature,
+        **{"dtypes": ["float32"], "examples": 20, "device": "cpu", "out": None} | options,
+    )
+
+
+def double(bug):
+    return partial(structural.double, bug=bug)
+
+
+def test_a_failure_is_shrunk_merged_confirmed_and_explained():
+    result = check(partial(numerical.rms, bug="tail"), numerical.rms_reference, "m n -> m")
+    (finding,) = result.findings
+    assert finding.example.startswith("x: float32[1, 1] = [[")
+    assert finding.count > 10
+    assert finding.condition == "only when n is not a multiple of 32"
+    assert all(word in finding.message for word in ("exact", "budget", "mpmath confirms"))
+
+
+@pytest.mark.parametrize(
+    ("function", "reference", "signature", "options", "condition"),
+    [
+        (double("divides by the row length"), structural.double_reference, ROWS, {"examples": 45}, "n is 0"),
+        (
+            double("rows on the second grid axis"),
+            structural.double_reference,
+            ROWS,
+            {"examples": 80},
+            "m is above 65,535",
+        ),
+        (
+            partial(numerical.rms, bug="intermediate"),
+            numerical.rms_reference,
+            "m n -> m",
+            {"dtypes": ["float32", "float16"]},
+            "the dtype is float16",
+        ),
+        (
+            partial(structural.increment, bug="no restore_value"),
+            structural.increment_reference,
+            "n -> n",
+            {"operands": {"x": verify.Operand(layouts=["contiguous"])}},
+            "the call autotunes",
+        ),
+        (
+            partial(structural.increment, bug="grid for other configs"),
+            structural.increment_reference,
+            "n -> n",
+            {"operands": {"x": verify.Operand(layouts=["contiguous"])}},
+            "BLOCK=32",
+        ),
+    ],
+)
+def test_conditions(function, reference, signature, options, condition):
+    assert condition in check(function, reference, signature, **options).findings[0].condition
+
+
+def test_one_seed_gives_one_result_even_with_saved_failures(tmp_path):
+    first, second, other = (check(double("ignores the last stride"), seed=seed, out=tmp_path) for seed in (1, 1, 2))
+    assert first == second and first.verdict == "fail"
+    assert other.coverage != first.coverage
+
+
+def test_saved_failures_run_first_until_the_contract_excludes_them(tmp_path):
+    faulty = double("ignores the last stride")
+    assert check(faulty, examples=1).passed
+    assert not check(faulty, out=tmp_path).passed
+    assert check(faulty, examples=1, out=tmp_path).verdict == "fail"
+    assert check(faulty, examples=1, out=tmp_path, operands={"x": verify.Operand(layouts=["contiguous"])}).passed
+
+
+def test_a_pass_says_what_it_covered():
+    result = check(structural.double, baselines={"rough": lambda x: x * 2.000001})
+    (accuracy,) = result.accuracy
+    assert result.passed and result.examples == 20 and result.audited == 3 and result.device
+    assert accuracy.max_ulp == accuracy.torch_max_ulp == 0 and accuracy.baselines["rough"] > 2
+    assert result.coverage.checks["values"] == 20 and "transposed" in result.coverage.layouts
+
+
+def raising(error):
+    def function(x):
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "reference", "reason"),
+    [
+        (structural.double_reference, structural.double_reference, "launched no Triton kernel"),
+        (structural.double, raising(KeyError("w")), "the reference raised on every example: KeyError: 'w'"),
+        (raising(NotModelled("tcgen05 is not modelled")), structural.double_reference, "tcgen05"),
+        (structural.double, lambda x: (x * 2 + 1e9) - 1e9, "little was checked"),
+    ],
+)
+def test_what_cannot_be_judged_is_no_pass(function, reference, reason):
+    result = check(function, reference, examples=5, operands={"x": verify.Operand(finite=True)})
+    assert result.verdict == "unchecked" and not result.passed and reason in result.reason
+
+
+def test_a_dtype_that_the_reference_refuses_is_no_pass():
+    result = check(
+        structural.double, lambda x: x * 2 if x.dtype == torch.float32 else 1 / 0, dtypes=["float32", "float16"]
+    )
+    assert result.verdict == "unchecked" and "no example in float16" in result.reason
+
+
+def test_a_waiver_keeps_the_finding_and_the_other_checks():
+    racing = partial(structural.total, bug="plain add")
+    result = check(racing, torch.sum, "n -> ", waive={"race": "known", "nondeterministic": "known"})
+    assert result.passed and (result.findings[0].severity, result.findings[0].waived) == ("warn", "known")
+    assert check(racing, torch.mean, "n -> ", waive={"race": "known"}).verdict == "fail"
+
+
+def test_an_explicit_tolerance_replaces_the_budget():
+    rough, exact = partial(numerical.gelu, bug=True), torch.nn.functional.gelu
+    assert check(rough, exact, "n -> n", tolerance=verify.Close(rtol=1e-3, atol=1e-3)).passed
+    assert not check(numerical.log1p, torch.log1p, "n -> n", tolerance=verify.Ulp(0.1), examples=2).passed
+
+
+def test_a_property_judges_results_whose_order_is_free():
+    def is_some_blocks_total(result, x):
+        return any(result == block.sum() for block in x.split(32)) or not len(x)
+
+    options = {"accept": is_some_blocks_total, "dtypes": ["int32"], "operands": {"x": verify.Operand(min=1, max=99)}}
+    free = check(partial(structural.total, bug="last one wins"), None, "n -> ", **options)
+    assert free.passed and not free.findings
+    assert check(structural.total, None, "n -> ", **options).verdict == "fail"
+
+
+def test_gradients_get_strided_and_expanded_incoming_gradients():
+    result = check(structural.product, torch.mul, "n, n -> n", examples=30)
+    assert result.passed and {"stepped gradient", "expanded gradient"} <= result.coverage.layouts.keys()
+    partial_gradient = partial(structural.product, bug="no second gradient")
+    assert check(partial_gradient, torch.mul, "n, n -> n", operands={"b": verify.Operand(grad=False)}).passed
+
+
+def campaign(function, context, **settings):
+    contract = make_contract(function, structural.double_reference, ROWS, dtypes=["float32"])
+    return Campaign(contract, open_device("cpu"), Settings(**settings), context).run()
+
+
+def test_a_time_budget_replaces_the_count():
+    result = campaign(structural.double, Context(seconds=1e-9))
+    assert result.examples == 1 and "time ran out" in result.notes[0]
+
+
+def test_a_cuda_fault_costs_a_worker_one_example():
+    fault = raising(RuntimeError("CUDA error: an illegal memory access was encountered"))
+    with pytest.raises(WorkerSpoiled):
+        campaign(fault, Context(), isolated=True)
+    assert campaign(fault, Context()).findings[0].kind == "crash"
+    result = campaign(structural.double, Context(crashes=[Crash("fault", "lost", key="example 2")]), examples=6)
+    (finding,) = result.findings
+    assert (finding.kind, result.examples, result.coverage.checks["values"]) == ("crash", 6, 5)
+    assert finding.example.startswith("x: float32[")

@@ -1,0 +1,94 @@
+"""The examples of a default run: what they cover, and that they keep to the contract."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from verify import Depends, Dim, Operand
+from verify.fuzz.contract import make_contract
+from verify.fuzz.inputs.case import describe
+from verify.fuzz.inputs.domain import domain_of
+from verify.fuzz.inputs.drawing import Undrawable
+from verify.fuzz.inputs.layouts import FAR, LAYOUTS
+from verify.fuzz.inputs.values import VALUES
+from verify.fuzz.schedule import Schedule
+from verify.fuzz.survey import survey
+
+
+def schedule(reference, signature, seed=0, **options):
+    domain = domain_of(make_contract(reference, reference, signature, **options))
+    return Schedule(domain, survey(reference, domain), seed, gradients=True)
+
+
+def cases(plan):
+    for index in range(plan.default_examples):
+        try:
+            yield plan.case(index)
+        except Undrawable:
+            continue
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_every_class_is_covered_whatever_the_seed(seed):
+    drawn = list(cases(schedule(lambda a, b: a @ b, "m k, k n -> m n", seed)))
+    assert {case.dtype for case in drawn} == {"float32", "float16", "bfloat16"}
+    assert {case.arguments["a"].fill.values for case in drawn} == set(VALUES)
+    for name in "ab":
+        assert {case.arguments[name].layout_name for case in drawn} == {*LAYOUTS, *FAR}
+    for name in "mkn":
+        sizes = {case.sizes[name] for case in drawn}
+        assert {0, 1} <= sizes and sizes & {1025, 2049} and max(sizes) > 65535
+        assert any(case.launching.specialised and case.sizes[name] == 1 for case in drawn)
+
+
+def test_examples_keep_to_the_contract():
+    plan = schedule(
+        lambda x, labels, p, *, top, scale: x.sum(),
+        "m 2*v, m, ... v -> ",
+        dtypes=["float16", "float8_e4m3fn", "float64"],
+        dims={"v": Dim(min=8, max=3000, multiple_of=8), "m": Dim(min=1, max="v"), "...": Dim(min=1, max=2)},
+        operands={
+            "x": Operand(min=0.1, max=0.7, layouts=["contiguous"]),
+            "labels": Operand(dtype="int32", below="v", also=[-100]),
+            "p": Operand(dtype="float32", finite=True, prepare=lambda p: p.softmax(-1)),
+        },
+        params={"top": Depends(lambda v: st.integers(1, v)), "scale": 3},
+    )
+    drawn = list(cases(plan))
+    for case in drawn:
+        (x, labels, p), v = case.tensors, case.sizes["v"]
+        assert 8 <= v <= 3000 and v % 8 == 0 and 1 <= len(x) <= v and x.shape[1] == 2 * v and p.dim() in (2, 3)
+        assert x.double().min() >= 0.1 and x.double().max() <= 0.7 and case.arguments["x"].layout_name == "contiguous"
+        assert labels.dtype == torch.int32 and (((labels >= 0) & (labels < v)) | (labels == -100)).all()
+        assert torch.allclose(p.sum(-1), torch.tensor(1.0), atol=1e-4)
+        assert 1 <= case.params["top"] <= v and case.params["scale"] == 3
+    assert {8, 3000} <= {case.sizes["v"] for case in drawn}
+    assert any((case.tensors[1] == -100).any() for case in drawn)
+
+
+def test_long_rows_follow_the_axis_that_the_reference_works_along():
+    assert schedule(lambda x: x.cumsum(0), "m n -> m n").survey.coupled == ["m"]
+    assert schedule(lambda x: x.softmax(1), "m n -> m n").survey.coupled == ["n"]
+    assert schedule(lambda x: x.exp(), "m n -> m n").survey.coupled == []
+
+
+def test_a_quadratic_reference_gets_short_sequences():
+    drawn = cases(schedule(lambda x: (x[:, None] < x).sum(1), "n -> n"))
+    assert 256 < max(case.sizes["n"] for case in drawn) <= 2048
+
+
+_DESCRIBE = "print(describe(schedule(lambda x, *, k: x, 'm n -> m n', 3, params={'k': st.integers()}).case(150)))"
+
+
+@settings(max_examples=1, deadline=None, database=None)
+@given(st.none())
+def test_one_seed_gives_one_example_in_any_process(_):
+    """Here we are inside another `@given`, with this suite's many constants imported."""
+    here = schedule(lambda x, *, k: x, "m n -> m n", 3, params={"k": st.integers()})
+    code = f"from tests.fuzz.test_schedule import *; {_DESCRIBE}"
+    there = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert there.strip() == describe(here.case(150))

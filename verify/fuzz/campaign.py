@@ -1,0 +1,243 @@
+"""The whole check of one kernel: saved failures, then the scheduled examples, then a finding for each cause."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from verify.fuzz.checks.comparison import Rejected
+from verify.fuzz.checks.examiner import Examiner, Report
+from verify.fuzz.checks.problems import FAIL, WARN, CudaFault, Problem
+from verify.fuzz.checks.steering import TooCostly
+from verify.fuzz.contract import DEFAULT_EXAMPLES, Contract
+from verify.fuzz.findings.evidence import Clue, Evidence, Inquiry, fails_for_good, severity_of
+from verify.fuzz.findings.shrinking import with_sizes
+from verify.fuzz.findings.store import Store, portable, source_file
+from verify.fuzz.inputs.case import Case, describe
+from verify.fuzz.inputs.domain import domain_of
+from verify.fuzz.inputs.drawing import Undrawable
+from verify.fuzz.inputs.shapes import project
+from verify.fuzz.schedule import Schedule
+from verify.fuzz.survey import survey
+from verify.fuzz.tally import Tally
+from verify.results.kernels import Finding, KernelResult
+from verify.run import Context, WorkerSpoiled
+
+SECONDS_AN_EXAMPLE = 300
+_DRAWS_AN_EXAMPLE = 5  # how many may be drawn for each that the reference accepts
+_AUDITS = 3
+_LARGEST_AUDIT = 2000  # elements
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    examples: int | None = None  # by default the contract's; or under a time budget, no limit
+    folder: str | Path | None = None  # for saved cases; None saves nothing
+    first_failure: bool = False  # stop at the first failure, and leave it as it is
+    isolated: bool = False  # in a worker, which is replaced after a CUDA fault
+
+
+class _Stop(Exception):
+    """Nothing more can be launched."""
+
+
+class Campaign:
+    def __init__(self, contract: Contract, device: Any, settings: Settings, context: Context) -> None:
+        self.contract, self.device, self.settings, self.context = contract, device, settings, context
+        self.deadline = None if context.seconds is None else time.monotonic() + context.seconds
+        context.attempt(f"the reference of {contract.name} on small inputs")
+        domain = domain_of(contract)
+        learnt = survey(contract.reference, domain)
+        self.domain = domain.with_inplace(learnt.overwritten)
+        self.schedule = Schedule(self.domain, learnt, settings.seed, contract.gradients and contract.accept is None)
+        usual = None if self.deadline else contract.examples or self.schedule.default_examples
+        self.wanted = settings.examples or usual  # None: as many as time allows
+        self.examiner = Examiner(contract, self.domain, device)
+        self.store = None if settings.folder is None else Store(settings.folder, contract, self.domain, context)
+        self.tally = Tally()
+        self.evidence = Evidence(contract.waive)
+        self.crashes = {crash.key: crash for crash in context.crashes}
+        self.always_specialise = False
+        self.stopped = context.last_try
+
+    def run(self) -> KernelResult:
+        earlier = Evidence(self.contract.waive)
+        with suppress(_Stop):
+            for name, case in self.store.failures() if self.store else ():
+                if report := self._attempt(f"saved case {name}", case):
+                    earlier.add(report)
+            # Saved cases leave no trace on the examples that follow, so that one seed gives one result.
+            self.examiner, self.always_specialise, self.tally = (
+                Examiner(self.contract, self.domain, self.device),
+                False,
+                Tally(),
+            )
+            for key, case in self._examples():
+                self._count(self._attempt(key, case))
+        findings = self._findings(self.evidence, refine=not self.settings.first_failure)
+        earlier.keep_failures_besides(self.evidence)
+        findings += self._findings(earlier, refine=False)
+        return self._result(findings, self.domain.dtypes, 0 if self.deadline else self.wanted or 0)
+
+    def replay(self, case: Case) -> KernelResult:
+        with suppress(_Stop):
+            self._count(self._attempt("the saved case", case.launched(specialised=True), audit=True))
+        return self._result(self._findings(self.evidence, refine=False), [case.dtype], 1)
+
+    def _examples(self) -> Iterator[tuple[str, Case]]:
+        tally, wanted = self.tally, self.wanted
+        for index in count():
+            hopeless = index >= _DRAWS_AN_EXAMPLE * (wanted or max(tally.examples, DEFAULT_EXAMPLES))
+            if tally.examples == wanted or hopeless or (tally.examples and self._out_of_time(index)):
+                break
+            with suppress(Undrawable):
+                yield f"example {index}", self.schedule.case(index)
+        for config in range(tally.configs):
+            with suppress(Undrawable):
+                for turn, case in enumerate(self.schedule.config_cases(config)):
+                    yield f"example {turn} of autotune config {config}", case
+
+    def _out_of_time(self, index: int) -> bool:
+        if self.deadline is None or time.monotonic() < self.deadline:
+            return False
+        if index < len(self.schedule.aims):
+            self.tally.note(
+                f"time ran out after {index} of the {len(self.schedule.aims)} examples that cover every class"
+            )
+        return True
+
+    def _attempt(self, key: str, case: Case, audit: bool = False) -> Report | None:
+        """The report on one example; None if it lies outside the reference's domain."""
+        if key in self.crashes:
+            return Report(case, [Problem("crash", FAIL, self.crashes.pop(key).message)])
+        if self.stopped:
+            if not any(str(other).startswith(("example", "saved")) for other in self.crashes):
+                raise _Stop
+            return None  # only the crashed examples are still looked for
+        self._announce(key, case)
+        audit |= case.ordinary and 0 < case.elements <= _LARGEST_AUDIT and self.tally.audits < _AUDITS
+        started = time.monotonic()
+        try:
+            report = self._confirmed(
+                self._affordably(case.launched(specialised=True) if self.always_specialise else case, audit)
+            )
+        except Rejected as error:
+            self.tally.reject(str(error))
+            return None
+        except CudaFault as error:
+            self._lose_gpu(error)
+            return Report(case, [Problem("crash", FAIL, f"the GPU faulted, and the run could not go on: {error}")])
+        if not self.settings.isolated and time.monotonic() - started > SECONDS_AN_EXAMPLE:
+            self.stopped = True
+            self.tally.doubt = f"{key} took over {SECONDS_AN_EXAMPLE} s, the limit; bound the sizes with dims="
+        return report
+
+    def _lose_gpu(self, error: CudaFault) -> None:
+        if self.settings.isolated:
+            raise WorkerSpoiled(str(error)) from error
+        self.stopped = True
+
+    def _affordably(self, case: Case, audit: bool) -> Report:
+        """The example, or as much of its longest dimension as can be compiled and run in good time."""
+        while True:
+            try:
+                return self.examiner.examine(case, thrifty=True, mpmath=audit)
+            except TooCostly as error:
+                name = max(case.sizes, key=case.sizes.__getitem__)
+                sizes = project(self.domain, case.sizes | {name: case.sizes[name] // 2 + 1})
+                smaller = with_sizes(self.domain, case, sizes) if sizes and sizes[name] < case.sizes[name] else None
+                if smaller is None:
+                    return self.examiner.examine(case, mpmath=audit)
+                self.tally.note(f"the largest sizes of {name} were cut down: {error}")
+                case = smaller
+
+    def _confirmed(self, report: Report) -> Report:
+        """A new failure counts only as the user's own launch would compile."""
+        new = [each for each in report.problems if each.severity != WARN and each.cause not in self.evidence.clues]
+        if report.case.launching.specialised or all(each.kind in self.contract.waive for each in new):
+            return report
+        if self.tally.doubt and not report.failed:
+            return report
+        native = self.examiner.examine(report.case.launched(specialised=True))
+        if report.outcome.error is not None and native.outcome.error is None and new[0].kind == "exception":
+            self.always_specialise = True  # the kernel compiles only so, as one with a tensor descriptor may
+        return native
+
+    def _count(self, report: Report | None) -> None:
+        if report is not None:
+            self.tally.add(report)
+            self.evidence.add(report)
+            if self.settings.first_failure and fails_for_good(report, self.contract.waive):
+                raise _Stop
+
+    def _findings(self, evidence: Evidence, refine: bool) -> list[Finding]:
+        clues = evidence.ranked()
+        if refine:
+            clues = Inquiry(self.domain, self.schedule.main_dtype, self.contract.waive, self._try).refine(clues)
+        return [self._finding(clue) for clue in clues]
+
+    def _try(self, case: Case, key: str, mpmath: bool) -> Report | None:
+        """An example on the way to a finding. It counts towards nothing."""
+        if self.stopped or key in self.crashes:
+            return None
+        self._announce(key, case)
+        try:
+            return self.examiner.examine(case, thrifty=not mpmath, mpmath=mpmath)
+        except CudaFault as error:
+            self._lose_gpu(error)
+        except (Rejected, TooCostly):
+            pass
+        return None
+
+    def _announce(self, key: str, case: Case) -> None:
+        self.context.attempt(f"{key}: {describe(case, values=False)}".replace("\n", "; "), key)
+
+    def _finding(self, clue: Clue) -> Finding:
+        problem = clue.problem
+        finding = Finding(
+            problem.kind,
+            severity_of(problem, self.contract.waive),
+            portable(problem.message, self.context),
+            describe(clue.report.case),
+            clue.condition,
+            portable(problem.location, self.context),
+            clue.count,
+            self.contract.waive.get(problem.kind, ""),
+        )
+        if self.store is not None:
+            try:
+                self.store.save(finding, clue.report, problem)
+            except OSError as error:
+                self.tally.note(f"cases could not be saved in {self.store.folder}: {error.strerror}")
+        return finding
+
+    def _result(self, findings: list[Finding], dtypes: Sequence[str], wanted: int) -> KernelResult:
+        tally = self.tally
+        findings += [Finding("crash", FAIL, crash.message, crash.attempt) for crash in self.crashes.values()]
+        findings.sort(key=lambda finding: finding.severity != FAIL)
+        failed = any(finding.severity == FAIL for finding in findings)
+        reason = tally.why_unchecked(dtypes, wanted)
+        if tally.rejected and tally.examples:
+            tally.note(f"the reference raised on {tally.rejected} more example(s), first with {tally.rejection}")
+        if failed and tally.doubt:
+            tally.note(f"not everything could be judged: {tally.doubt}")
+        return KernelResult(
+            self.contract.name,
+            "fail" if failed else "unchecked" if reason else "pass",
+            tally.examples,
+            findings,
+            "" if failed else portable(reason, self.context),
+            portable(source_file(self.contract), self.context),
+            self.device.name,
+            self.settings.seed,
+            self.contract.signature,
+            [tally.accuracy[dtype] for dtype in self.domain.dtypes if dtype in tally.accuracy],
+            tally.coverage,
+            tally.wide_share,
+            tally.audited,
+            [portable(note, self.context) for note in tally.notes],
+        )

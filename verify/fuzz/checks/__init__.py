@@ -1,0 +1,1 @@
+"""Running the function on one example, and every check of that run."""

@@ -1,0 +1,1 @@
+"""From failing examples to findings: shrunk, merged, explained and saved."""

@@ -1,0 +1,43 @@
+"""The dtypes that operands may have, and a view of any tensor as its bits."""
+
+import torch
+
+from verify.errors import UsageError
+
+FLOATS = ("float32", "float16", "bfloat16", "float64", "float8_e4m3fn", "float8_e5m2")
+INTEGERS = ("int32", "int64", "int16", "int8", "uint8")
+DTYPES = (*FLOATS, *INTEGERS, "bool")
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_names(dtypes: object) -> tuple[str, ...]:
+    """One dtype or several, as names or torch dtypes, checked and without repeats."""
+    given = dtypes if isinstance(dtypes, list | tuple) else [dtypes]
+    names = tuple(dict.fromkeys(dtype_name(dtype) for dtype in given))
+    if not names:
+        raise UsageError("the list of dtypes is empty")
+    for name in names:
+        if name not in DTYPES:
+            raise UsageError(f"unknown dtype {name!r}; the dtypes are {', '.join(DTYPES)}")
+    return names
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which copy and compare exactly in every dtype."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.detach().view(_BITS[real.element_size()])
+
+
+def differences(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Where two tensors of one shape and dtype differ. Any NaN equals any NaN."""
+    if a.is_complex():
+        return differences(torch.view_as_real(a), torch.view_as_real(b)).any(-1)
+    differ = bits(a) != bits(b)
+    if a.is_floating_point() and differ.any():
+        differ &= ~(a.float().isnan() & b.float().isnan())
+    return differ

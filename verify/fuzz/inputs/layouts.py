@@ -1,0 +1,113 @@
+"""How a tensor's elements lie in memory. Each layout gives strides and a storage offset, in elements.
+
+`variant` picks among the forms of a layout, such as which axis is expanded.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Shape = Sequence[int]
+Placement = tuple[list[int], int]
+
+CONTIGUOUS = "contiguous"
+EXPANDED = "expanded"
+FAR_ROWS = "far rows"
+FAR_COLUMNS = "far columns"
+VARIANTS = 12
+_INT32_SPAN = 2**31
+
+
+def _packed(shape: Shape, order: Sequence[int] | None = None) -> list[int]:
+    """Strides without gaps, with the axes nested in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return strides
+
+
+def _transposed(shape: Shape, variant: int) -> Placement:
+    order = list(range(len(shape)))
+    if len(shape) > 1:
+        first = len(shape) - 2 - variant % (len(shape) - 1)
+        order[first], order[first + 1] = order[first + 1], order[first]
+    return _packed(shape, order), 0
+
+
+def _sliced(shape: Shape, variant: int) -> Placement:
+    """`x[:m, :n]` of a larger tensor. Rows that were aligned stay so in every other variant."""
+    margin = 3 if variant % 2 else 16
+    return _packed([*(size + 1 for size in shape[:-1]), *(size + margin for size in shape[-1:])]), 0
+
+
+def _stepped(shape: Shape, variant: int) -> Placement:
+    """`x[..., ::2]`, or every other index of the first axis."""
+    axis = 0 if variant % 3 == 2 else len(shape) - 1
+    steps = [2 if at == axis else 1 for at in range(len(shape))]
+    whole = _packed([size * step for size, step in zip(shape, steps, strict=True)])
+    return [stride * step for stride, step in zip(whole, steps, strict=True)], 0
+
+
+def _expanded(shape: Shape, variant: int) -> Placement:
+    """One axis has stride 0; or all have, as in the gradient of a sum."""
+    axis = variant % (len(shape) + 1)
+    repeats = [axis in (at, len(shape)) for at in range(len(shape))]
+    strides = _packed([1 if repeat else size for size, repeat in zip(shape, repeats, strict=True)])
+    return [0 if repeat else stride for stride, repeat in zip(strides, repeats, strict=True)], 0
+
+
+def _far(shape: Shape, axis: int) -> Placement:
+    """Each stride fits int32, but the offset of the last index along `axis` does not."""
+    if not shape or shape[axis] < 3:
+        return _packed(shape), 0
+    axis %= len(shape)
+    strides = _packed(shape, [axis, *(other for other in range(len(shape)) if other != axis)])
+    strides[axis] = max(strides[axis], (_INT32_SPAN // (shape[axis] - 1) // 16 + 1) * 16)
+    return strides, 0
+
+
+_PLACEMENTS: dict[str, Callable[[Shape, int], Placement]] = {
+    CONTIGUOUS: lambda shape, _: (_packed(shape), 0),
+    "transposed": _transposed,
+    "sliced": _sliced,
+    "stepped": _stepped,
+    EXPANDED: _expanded,
+    "offset": lambda shape, _: (_packed(shape), 1),
+    FAR_ROWS: lambda shape, _: _far(shape, 0),
+    FAR_COLUMNS: lambda shape, _: _far(shape, -1),
+}
+FAR = (FAR_ROWS, FAR_COLUMNS)
+LAYOUTS = tuple(name for name in _PLACEMENTS if name not in FAR)
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str = CONTIGUOUS
+    variant: int = 0
+
+    def place(self, shape: Shape) -> Placement:
+        return _PLACEMENTS[self.name](shape, self.variant)
+
+    def shows_in(self, shape: Shape) -> bool:
+        """Whether it differs from contiguous for this shape: a transposed vector, for one, does not."""
+        return self.place(shape) != Layout().place(shape)
+
+    def conform(self, data: torch.Tensor) -> torch.Tensor:
+        """The data as this layout can hold it: constant along each expanded axis."""
+        if self.name != EXPANDED:
+            return data
+        return stored_part(data, self.place(data.shape)[0]).expand(data.shape).contiguous()
+
+
+def stored_part(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The elements that have an address of their own under these strides."""
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def extent(shape: Shape, strides: Sequence[int], offset: int) -> int:
+    """How many elements of storage a tensor spans."""
+    if 0 in shape:
+        return offset
+    return offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

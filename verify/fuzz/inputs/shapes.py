@@ -1,0 +1,212 @@
+"""Classes of shapes, and how wanted sizes become sizes that the contract allows and a run can afford.
+
+A class makes one dimension, the focus, interesting and keeps the others small. Its sizes stay within few powers of
+two, because many kernels compile a variant for each.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+from verify.errors import UsageError
+from verify.fuzz.contract import Dim
+from verify.fuzz.inputs.domain import Domain
+from verify.fuzz.inputs.signature import ANY_SIZE, Sizes, batch_names, expand, names_in, shape_of, size_of
+
+MAX_ELEMENTS = 2**25  # in one tensor; the oracle keeps several float64 copies of it
+GRID_LIMIT = 65535
+_USUAL_ELEMENTS = 2**15
+_FOCUS_ALLOWANCE = 8  # how far past its budget a class may go before the focus itself is cut
+_WORK_PER_ELEMENT = 512  # bounds the product of all sizes: the arithmetic of a contraction
+_FEW, _THREE = st.integers(5, 7), st.just(3)
+_BATCH, _SMALL_BATCH = st.integers(2, 4), st.sampled_from([2, 2, 1])
+
+
+@dataclass(frozen=True)
+class ShapeClass:
+    focus: st.SearchStrategy[int]
+    others: st.SearchStrategy[int] = _FEW
+    elements: int = _USUAL_ELEMENTS
+
+
+def _is_prime(size: int) -> bool:
+    return size > 1 and all(size % factor for factor in range(2, math.isqrt(size) + 1))
+
+
+def _primes_below(limit: int) -> list[int]:
+    return [size for size in range(max(limit // 2, limit - 200) + 1, limit) if _is_prime(size)]
+
+
+# Wrappers choose a kernel or a block by the range that a size is in. These fill the ranges that other classes leave.
+PRIMES = {f"prime below {limit}": limit for limit in (16, 32, 128, 512, 1024, 8192)}
+SHAPES = {
+    "short": ShapeClass(st.integers(33, 63)),
+    "empty": ShapeClass(st.just(0)),
+    "one": ShapeClass(st.just(1)),
+    "ones": ShapeClass(st.just(1), st.just(1)),
+    "tiny": ShapeClass(st.integers(2, 4), st.integers(2, 4)),
+    **{name: ShapeClass(st.sampled_from(_primes_below(limit))) for name, limit in PRIMES.items()},
+    "before a block": ShapeClass(st.sampled_from([63, 255, 1023, 2047])),
+    "past a block": ShapeClass(st.sampled_from([1025, 2049])),
+    "block": ShapeClass(st.sampled_from([1024, 2048]), st.sampled_from([4, 8])),
+    "any size": ShapeClass(
+        st.integers(2, 11).flatmap(lambda k: st.integers(2**k - 2, 2**k + 2) | st.integers(2, 2**k)), st.integers(1, 20)
+    ),
+    "aligned": ShapeClass(st.sampled_from([128, 256]), st.sampled_from([32, 64])),
+    "aligned ragged": ShapeClass(st.sampled_from([144, 176, 208]), st.sampled_from([48, 80])),
+    "tiles": ShapeClass(st.integers(129, 160), st.integers(65, 127)),
+    "many tiles": ShapeClass(st.integers(1153, 1279), st.integers(130, 200), 2**18),
+    "long": ShapeClass(st.integers(2050, 2600), _THREE),
+    "longer": ShapeClass(st.integers(8194, 9000), _THREE),
+    "huge": ShapeClass(st.integers(GRID_LIMIT + 2, GRID_LIMIT + 900), st.just(2), 2**18),
+    "vast": ShapeClass(st.integers(2**20 + 1, 2**20 + 5000), st.just(1), 2**18),
+    "limit": ShapeClass(st.just(MAX_ELEMENTS), st.just(2), 2**18),
+}
+
+
+@dataclass(frozen=True)
+class Growth:
+    """How the reference's cost grows with one dimension, where it grows faster than the operands do."""
+
+    square: float = 0.0  # elements of its largest intermediate, over the size squared
+    steps: float = 0.0  # ops for each unit of size, in a Python loop
+
+    def reach(self, elements: int) -> float:
+        by_memory = math.sqrt(16 * elements / self.square) if self.square else math.inf
+        return max(40, min(by_memory, elements / 50 / self.steps if self.steps else math.inf))
+
+
+def nearest_size(dim: Dim, wanted: int, sizes: Sizes) -> int | None:
+    """The allowed size at or next above `wanted`, or else the largest. None if there is none."""
+    low, step = max(size_of(dim.min, sizes), 0), max(size_of(dim.multiple_of, sizes), 1)
+    high = 2**62 if dim.max is None else size_of(dim.max, sizes)
+    if dim.among is not None or dim.power_of_two:
+        listed = dim.among or [2**power for power in range(62)]
+        listed = [size for size in listed if not dim.power_of_two or size.bit_count() == 1]
+    else:
+        listed = [-(-max(wanted, low) // step) * step, high // step * step]
+    allowed = sorted(size for size in listed if low <= size <= high and size % step == 0)
+    return next((size for size in allowed if size >= wanted), allowed[-1] if allowed else None)
+
+
+def project(domain: Domain, wanted: Sizes) -> dict[str, int] | None:
+    """The allowed sizes nearest to those wanted. None if they give no valid operands."""
+    sizes = dict(wanted)
+    for name, dim in domain.dims.items():
+        size = nearest_size(dim, wanted[name], sizes)
+        if size is None:
+            return None
+        sizes[name] = size
+    if any(size < 0 for shape in _known_shapes(domain, sizes) for size in shape):
+        return None
+    for name, shape in zip(domain.operands, domain.shapes(sizes), strict=True):
+        limit = domain.index_limit(name, sizes)
+        if limit is not None and limit < 1 and 0 not in shape:
+            return None
+    return sizes
+
+
+def _known_shapes(domain: Domain, sizes: Sizes) -> list[tuple[int, ...]]:
+    outputs = [[axis for axis in axes if axis != ANY_SIZE] for axes in domain.signature.outputs]
+    return domain.shapes(sizes) + [shape_of(axes, sizes) for axes in outputs]
+
+
+def largest_tensor(domain: Domain, sizes: Sizes) -> int:
+    return max(math.prod(shape) for shape in _known_shapes(domain, sizes))
+
+
+def smallest_sizes(domain: Domain, size: int = 1) -> dict[str, int]:
+    """Sizes near `size` that the contract allows. Raises UsageError if none exist or they are past the limit."""
+    names = dimensions(domain, domain.ranks[len(domain.ranks) // 2])
+    tries = [
+        dict.fromkeys(names, size * scale) | {name: size * scale * boost}
+        for scale in (1, 8, 64)
+        for boost in (1, 8)
+        for name in names
+    ]
+    sizes = next(filter(None, (project(domain, wanted) for wanted in tries)), None) if names else {}
+    if sizes is None:
+        raise UsageError("no sizes satisfy dims and the signature together; check each min, max and multiple_of")
+    if (elements := largest_tensor(domain, sizes)) > MAX_ELEMENTS:
+        raise UsageError(
+            f"the smallest example allowed has a tensor of {elements:,} elements, and the limit is {MAX_ELEMENTS:,}; "
+            "let a dimension be smaller"
+        )
+    return sizes
+
+
+def dimensions(domain: Domain, rank: int) -> list[str]:
+    return [*batch_names(rank), *domain.dims]
+
+
+def _halved(size: int) -> int:
+    return -(-size // 2)  # rounding up keeps a size just past a power of two so
+
+
+@st.composite
+def drawn_sizes(
+    draw: st.DrawFn, domain: Domain, shape: str, focus: str | None, rank: int, growth: Mapping[str, Growth]
+) -> dict[str, int] | None:
+    kind = SHAPES[shape]
+    names = dict.fromkeys(dimensions(domain, rank), 0)
+    outer = {name for axes in domain.signature.inputs for axis in expand(axes, names)[:-2] for name in names_in(axis)}
+    outer -= {name for axes in domain.signature.inputs for axis in expand(axes, names)[-2:] for name in names_in(axis)}
+    wanted = {}
+    for name in names:
+        dim = domain.dims.get(name, Dim())
+        size = draw(kind.focus if name == focus else kind.others)
+        if name != focus and name in outer and size > 2:  # leave the budget to the axes that kernels tile
+            size = draw(_BATCH if kind.others is _FEW else _SMALL_BATCH)
+        if dim.among is not None and name != focus and size > 2:
+            size = draw(st.sampled_from(dim.among))
+        elif isinstance(dim.min, int) and 2 < size < dim.min:
+            size += dim.min
+        ceiling = growth.get(name, Growth()).reach(kind.elements)
+        if isinstance(dim.max, str):  # such as a window: the work is its size times that of the bound
+            ceiling = min(ceiling, math.sqrt(_FOCUS_ALLOWANCE * kind.elements))
+        elif dim.max is not None:
+            size = min(size, dim.max) if shape == "limit" else size
+            ceiling = min(ceiling, max(dim.max, 1))
+        while size > ceiling:
+            size = _halved(size)
+        wanted[name] = size
+    if focus in domain.dims:
+        for name in names_in(domain.dims[focus].max):
+            wanted[name] += wanted[focus] * 3 // 2
+    return _affordable(domain, wanted, focus, kind.elements)
+
+
+def _affordable(domain: Domain, wanted: dict[str, int], focus: str | None, elements: int) -> dict[str, int] | None:
+    """Halves the largest other dimension, and last the focus, until the example is valid and within its budget."""
+    while True:
+        sizes = project(domain, wanted)
+        spare = [name for name, size in wanted.items() if size > 1 and name != focus]
+        budget = elements if spare else elements * _FOCUS_ALLOWANCE
+        if sizes is not None:
+            if largest_tensor(domain, sizes) <= budget and math.prod(sizes.values()) <= budget * _WORK_PER_ELEMENT:
+                return sizes
+        elif focus is not None and wanted[focus] > max((wanted[name] for name in spare), default=1):
+            spare = [focus]
+        if not spare and (focus is None or wanted[focus] <= 1):
+            return sizes
+        name = max(spare, key=wanted.__getitem__) if spare else str(focus)
+        wanted[name] = _halved(wanted[name])
+
+
+_SIZE_CLASSES = {
+    "empty": lambda size: size == 0,
+    "one": lambda size: size == 1,
+    "prime": lambda size: size > 16 and _is_prime(size),
+    "power of two": lambda size: size >= 16 and size.bit_count() == 1,
+    "one before a block": lambda size: size > 16 and (size + 1).bit_count() == 1,
+    "one past a block": lambda size: size > 16 and (size - 1).bit_count() == 1,
+    "over 2,048": lambda size: size > 2048,
+    "over 65,535": lambda size: size > GRID_LIMIT,
+}
+
+
+def size_classes(sizes: Sizes) -> list[str]:
+    """What an example's sizes cover, whichever class they were drawn for."""
+    return [name for name, holds in _SIZE_CLASSES.items() if any(map(holds, sizes.values()))] or ["ragged"]
