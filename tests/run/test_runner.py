@@ -60,6 +60,12 @@ def test_jobs_run_at_the_same_time(start):
     assert process.wait(60) == 0
 
 
+def test_a_reader_that_stops_early_does_not_change_the_status(start):
+    process = start("tests.run.toy", "ok")
+    process.stdout.close()
+    assert process.wait(60) == 0
+
+
 def test_a_users_print_stays_out_of_the_table(run_toy):
     done = run_toy("noisy")
     assert "the user's print" in done.stderr

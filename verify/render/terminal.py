@@ -1,5 +1,6 @@
 """A run in the terminal: one line a result, never cut or wrapped, so that it can be searched with grep."""
 
+import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 from textwrap import indent
@@ -26,9 +27,16 @@ _STYLES = {
 _LABEL_WIDTH = 10
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that stops early, such as `head`, must not turn a pass into status 1."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def open_console(stderr: bool = False) -> Console:
     """A console that reads no markup in what it is given."""
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if reconfigure := getattr(console.file, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     return console

@@ -48,23 +48,20 @@ def _in_library(path: Path) -> bool:
 
 
 def imported_code() -> tuple[list[str], dict[str, str]]:
-    """The user's files that this process has imported, and a digest of each installed package that it has.
-
-    Of torch and the like only the version counts, since their modules are many and load at no fixed time.
-    """
-    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module is not None}
+    """The user's files that this process has imported, and a digest of the Triton code of each installed library."""
+    users: list[str] = []
+    libraries: dict[str, list[bytes]] = {}
     folders = tuple(f"{folder}/" for folder in _library_folders())
-    users = sorted({file for file in files.values() if file and not file.startswith(folders) and is_users_file(file)})
-    kernels: dict[str, list[str]] = {}
-    for name, file in sorted(files.items()):
-        package = name.partition(".")[0]
-        if file and file not in users and package not in ("torch", "triton", "verify") and _uses_triton(name):
-            kernels.setdefault(package, []).append(file)
-    return users, {package: digest(Path(file).read_bytes() for file in own) for package, own in kernels.items()}
-
-
-def _uses_triton(module: str) -> bool:
-    return "triton" in vars(sys.modules[module])
+    for name, module in sorted(sys.modules.items()):
+        namespace = getattr(module, "__dict__", {})  # asking a lazy module for an attribute would load it
+        file, package = namespace.get("__file__"), name.partition(".")[0]
+        if not isinstance(file, str) or package in ("torch", "triton", "verify"):  # these are in the environment
+            continue
+        if not file.startswith(folders) and is_users_file(file):
+            users.append(file)
+        elif "triton" in namespace and Path(file).is_file():
+            libraries.setdefault(package, []).append(Path(file).read_bytes())
+    return users, {package: digest(sources) for package, sources in libraries.items()}
 
 
 def absolute(path: str | Path) -> Path:
