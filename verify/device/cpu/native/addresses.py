@@ -40,6 +40,11 @@ def shared(r: Routine, address: Value, size: int) -> Value:
     return shared_span(r, address, size)
 
 
+def swizzled(address: Value, width: Value) -> Value:
+    """Where a shared address lands when 16-byte chunks are shuffled within rows of `width` bytes."""
+    return address ^ (address >> 3 & width - 16)
+
+
 def local(r: Routine, address: Value, size: int, lane: Value) -> Value:
     offset, limit = address.to("i32").to("i64"), r.launch["local_size"].get()
     r.fail_if(offset + size > limit, Status.LOCAL_OUT_OF_BOUNDS, address=offset)
@@ -90,7 +95,7 @@ class Memory:
         offset, limit = address - region["start"].get(), region["size"].get()
         outside = (offset >= limit) | (offset + size > limit)
         r.fail_if(outside, Status.OUT_OF_BOUNDS, address=address, size=size, access=self.access)
-        _require_alignment(r, address, size, self.access)
+        _require_alignment(r, address, min(size, 64), self.access)  # a descriptor is 128 bytes, aligned to 64
         if Access.WRITE in self.access:
             self._require_no_gap(region, offset, address)
         return region["host"].get() + offset

@@ -29,11 +29,11 @@ class Leaf:
 
     routine: Routine
     kind: str
-    position: int
+    position: int | Value
 
     @property
     def word(self) -> Value:
-        return (self.routine.words + 8 * self.position).load("i64")
+        return (self.routine.words + self.position * 8).load("i64")
 
     @property
     def slot(self) -> Value:
@@ -136,6 +136,12 @@ class Routine(Function):
         if operand >= len(self.operands) or len(self.operands[operand]) != 1:
             raise Unsupported
         return self.operands[operand][0]
+
+    def pick(self, registers: list[Leaf], index: Value) -> Leaf:
+        """One register of a vector operand, chosen as the code runs."""
+        if {register.kind for register in registers} not in ({"r"}, {"d"}):
+            raise Unsupported
+        return Leaf(self, registers[0].kind, index + registers[0].position)
 
     def read(self, operand: int, kind: str = "") -> Value:
         return self.leaf(operand).read(kind or self.integer)
