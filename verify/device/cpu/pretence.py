@@ -1,7 +1,7 @@
 """Makes torch look as if its CPU tensors were on an H100, so that wrappers written for a GPU run as they are.
 
 Functions are replaced rather than intercepted by a torch mode, because modes are off inside a custom `backward`.
-torch, Triton and the harness itself are told the truth: they would otherwise go looking for the card.
+torch and the harness itself are told the truth: they would go looking for the card, or remember the stand-ins.
 """
 
 import functools
@@ -9,58 +9,24 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
-from verify.device.cpu import specification as card
+from verify.device.cpu.card_queries import ANSWERS, Event, Stream
 from verify.device.patches import all_replaced
-from verify.device.cpu.streams import Event, Stream
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
-_TOLD_THE_TRUTH = frozenset({"torch", "triton", "verify"})
-_FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye
-    full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like
-    randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices
-    zeros zeros_like""".split()
-_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros to".split()
-_PROPERTIES = SimpleNamespace(
-    name=card.CARD_NAME,
-    major=card.CAPABILITY[0],
-    minor=card.CAPABILITY[1],
-    multi_processor_count=card.MULTIPROCESSORS,
-    total_memory=card.MEMORY_BYTES,
-    L2_cache_size=card.L2_BYTES,
-    warp_size=32,
-    regs_per_multiprocessor=card.REGISTERS,
-    max_threads_per_block=card.MAX_THREADS,
-    max_threads_per_multi_processor=card.THREADS_PER_MULTIPROCESSOR,
-    shared_memory_per_block=48 << 10,
-    shared_memory_per_block_optin=card.MAX_SHARED_BYTES,
-    shared_memory_per_multiprocessor=card.SHARED_BYTES_PER_MULTIPROCESSOR,
-    gcnArchName=card.CARD_NAME,
-    is_integrated=0,
-    is_multi_gpu_board=0,
+_TOLD_THE_TRUTH = ("torch", "verify")
+_FACTORIES = (
+    "arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye "
+    "full full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like "
+    "randint randint_like randn randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices "
+    "zeros zeros_like"
 )
-_ANSWERS: dict[str, Any] = {
-    "is_available": True,
-    "is_initialized": True,
-    "is_bf16_supported": True,
-    "is_tf32_supported": True,
-    "is_current_stream_capturing": False,
-    "device_count": 1,
-    "current_device": 0,
-    "get_device_name": card.CARD_NAME,
-    "get_device_capability": card.CAPABILITY,
-    "get_device_properties": _PROPERTIES,
-    "get_arch_list": ["sm_90"],
-    "mem_get_info": (card.MEMORY_BYTES, card.MEMORY_BYTES),
-    **dict.fromkeys(("current_stream", "default_stream"), Stream()),
-    **dict.fromkeys(("device", "device_of", "stream"), nullcontext()),
-    **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
-    **dict.fromkeys(("init", "set_device", "set_stream", "synchronize", "empty_cache", "reset_peak_memory_stats")),
-}
+_METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros to"
 
 _active = False
 _known_by_address: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -72,29 +38,62 @@ def _deceiving() -> bool:
 
 
 def _on_cpu(device: Any) -> Any:
-    is_cuda = device.type == "cuda" if isinstance(device, torch.device) else str(device).startswith("cuda")
-    return _CPU if is_cuda or type(device) is int else device
+    """Anything that does not name a GPU passes through. So does everything once the pretence has ended."""
+    names_gpu = type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+    return _CPU if _active and names_gpu else device
 
 
-def _redirected(function: Callable[..., Any], device_position: int | None = None) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _active:  # a module imported under the device may keep this wrapper for good
-            if "device" in kwargs:
-                kwargs["device"] = _on_cpu(kwargs["device"])
-            if device_position is not None and isinstance((*args, None)[device_position], str | int | torch.device):
-                args = (*args[:device_position], _on_cpu(args[device_position]), *args[device_position + 1 :])
+class _Factory:
+    """A torch function that takes `device=`. It equals the original, for tables that torch builds in the meantime."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _on_cpu(kwargs["device"])
+        if _active:
             kwargs.pop("pin_memory", None)
-        return function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
-    return wrapper
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.function
+
+    def __hash__(self) -> int:
+        return hash(self.function)
 
 
-def _answering(real: Callable[..., Any], answer: Any, everyone: bool) -> Callable[..., Any]:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return answer if (_active if everyone else _deceiving()) else real(*args, **kwargs)
+def _method(owner: type, name: str, device_comes_first: bool) -> tuple[type, str, Callable[..., Any]]:
+    factory = _Factory(getattr(owner, name))
 
-    return wrapper
+    @functools.wraps(factory.function)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return factory(self, *((_on_cpu(args[0]), *args[1:]) if args and device_comes_first else args), **kwargs)
+
+    return owner, name, method
+
+
+def _disguise(module: ModuleType, stand_ins: dict[str, Any]) -> type:
+    """A class for the module, under which those who are deceived find the stand-ins."""
+
+    def attribute(name: str) -> property:
+        real = vars(module).get(name)
+        return property(
+            # What a test has patched in stays patched.
+            lambda _: stand_ins[name] if _deceiving() and vars(module).get(name) is real else vars(module)[name],
+            lambda _, value: vars(module).update({name: value}),
+        )
+
+    return type("module", (type(module),), {name: attribute(name) for name in stand_ins if name in vars(module)})
+
+
+def _answering(module: ModuleType, answers: dict[str, Any]) -> dict[str, Any]:
+    def function(name: str) -> Callable[..., Any]:
+        # A module imported under the device may keep this function for good.
+        return lambda *args, **kwargs: answers[name] if _active else vars(module)[name](*args, **kwargs)
+
+    return {name: function(name) for name in answers}
 
 
 def _tensor_property(name: str, answer: Any) -> property:
@@ -106,8 +105,14 @@ def _get_device(tensor: torch.Tensor) -> int:
     return 0 if _deceiving() else torch._C.TensorBase.get_device(tensor)
 
 
+def _cpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """From a GPU this is a copy, which later launches leave alone."""
+    return torch._C.TensorBase.cpu(tensor.clone() if _deceiving() else tensor, *args, **kwargs)
+
+
 def _data_ptr(tensor: torch.Tensor) -> int:
-    if _deceiving() and tensor.is_cpu:
+    # Triton asks for every argument's address, to see how it is aligned.
+    if _deceiving() and tensor.is_cpu and not sys._getframe(1).f_globals.get("__name__", "").startswith("triton."):
         # A view made just for its address dies at once, so keep the tensor that it looks into.
         whole = tensor if tensor._base is None else tensor._base
         _known_by_address[id(whole)] = whole
@@ -124,33 +129,41 @@ class _GeneratorType(type):
         return isinstance(instance, torch._C.Generator)
 
     def __call__(cls, device: Any = "cpu") -> torch.Generator:
-        return torch._C.Generator(_on_cpu(device) if _active else device)
+        return torch._C.Generator(_on_cpu(device))
+
+
+@functools.cache
+def _disguises() -> dict[ModuleType, type]:
+    accelerator = ANSWERS | {"current_accelerator": torch.device("cuda"), "current_device_index": 0}
+    profiler = {"range_push": 0, "range_pop": 0, "mark": None, "range": nullcontext()}
+    stand_ins: dict[ModuleType, dict[str, Any]] = {
+        torch: {"Generator": _GeneratorType("Generator", (), {})},
+        torch.version: {"cuda": torch.version.cuda or "12.8"},
+        torch.cuda: _answering(torch.cuda, ANSWERS) | {"Stream": Stream, "Event": Event},
+        torch.cuda.nvtx: _answering(torch.cuda.nvtx, profiler),
+        torch.accelerator: _answering(torch.accelerator, accelerator),
+    }
+    return {module: _disguise(module, names) for module, names in stand_ins.items()}
 
 
 @functools.cache
 def _replacements() -> list[tuple[Any, str, Any]]:
+    factories = {name: _Factory(getattr(torch, name)) for name in _FACTORIES.split()}
+    for name, factory in factories.items():
+        torch.jit._builtins._register_builtin(factory, f"aten::{name}")  # TorchScript knows functions by identity
     tensor = torch.Tensor
-    # torch asks these before it calls into CUDA itself.
-    guarded = ("is_available", "is_initialized", "device_count")
     return [
-        *((torch, name, _redirected(getattr(torch, name))) for name in _FACTORIES),
-        *((torch.fft, name, _redirected(getattr(torch.fft, name))) for name in ("fftfreq", "rfftfreq")),
-        *((tensor, name, _redirected(getattr(tensor, name), 1 if name == "to" else None)) for name in _METHODS),
-        *(
-            (torch.cuda, name, _answering(getattr(torch.cuda, name), answer, name not in guarded))
-            for name, answer in _ANSWERS.items()
-        ),
-        (torch, "set_default_device", _redirected(torch.set_default_device, 0)),
-        (torch, "Generator", _GeneratorType("Generator", (), {})),
-        (torch.cuda, "Stream", Stream),
-        (torch.cuda, "Event", Event),
-        (torch.version, "cuda", torch.version.cuda or "12.8"),
+        *((torch, name, factory) for name, factory in factories.items()),
+        *((torch.fft, name, _Factory(getattr(torch.fft, name))) for name in ("fftfreq", "rfftfreq")),
+        *(_method(tensor, name, name == "to") for name in _METHODS.split()),
+        _method(DeviceContext, "__init__", device_comes_first=True),
         (tensor, "cuda", lambda self, *args, **kwargs: self),
         (tensor, "pin_memory", lambda self, *args, **kwargs: self),
         (tensor, "record_stream", lambda self, stream: None),
         (tensor, "is_cuda", _tensor_property("is_cuda", True)),
         (tensor, "device", _tensor_property("device", CUDA)),
         (tensor, "get_device", _get_device),
+        (tensor, "cpu", _cpu),
         (tensor, "data_ptr", _data_ptr),
     ]
 
@@ -158,9 +171,14 @@ def _replacements() -> list[tuple[Any, str, Any]]:
 @contextmanager
 def cuda_pretended() -> Iterator[None]:
     global _active
+    classes = {module: type(module) for module in _disguises()}
     with all_replaced(_replacements()):
-        _active = True
         try:
+            _active = True
+            for module, disguise in _disguises().items():
+                module.__class__ = disguise
             yield
         finally:
             _active = False
+            for module, original in classes.items():
+                module.__class__ = original
