@@ -7,7 +7,7 @@ from verify.device.cpu.instructions.formats import canonical, flushed, rounded, 
 from verify.device.cpu.instructions.integer import Writer
 from verify.device.cpu.native.ir import Value
 from verify.device.cpu.native.routine import Routine, Unsupported
-from verify.device.cpu.tables import LENGTHS
+from verify.device.cpu.tables import LENGTHS, TURNS_PER_RADIAN
 
 INF, NAN, TINY = float("inf"), float("nan"), 2.0**-126
 _FRACTION = (1 << 23) - 1
@@ -73,6 +73,16 @@ def _ex2(r: Routine, x: Value) -> Value:
     return x.is_nan().where(NAN, (x >= 128).where(INF, result))
 
 
+def _sine(r: Routine, x: Value) -> Value:
+    """The angle becomes 25 bits of a turn. The table holds the first quadrant, and a cosine starts one later."""
+    turns = rounded("rz", lambda angle: angle * TURNS_PER_RADIAN, abs(x))
+    fraction = (turns < 2.0**23).where(turns - turns.apply("trunc"), 0)
+    fixed = (fraction * 2.0**25).to("i32", signed=True) + (1 << 23 if r.name == "cos" else 0)
+    output = _lookup(r, "sin", fixed.has(1 << 23).where(~fixed, fixed) & _FRACTION).view("float")
+    negative = fixed.has(1 << 24) if r.name == "cos" else fixed.has(1 << 24) ^ x.negative()
+    return (abs(x) < INF).where(with_sign(output, negative), NAN)
+
+
 def _when_subnormal(after: Callable[[Value], Value], unit: Callable[[Routine, Value], Value]) -> Callable[..., Value]:
     def compute(r: Routine, x: Value) -> Value:
         small = abs(x) < TINY
@@ -99,6 +109,8 @@ _FLOAT32: dict[str, tuple[Callable[..., Value], Callable[..., Value]]] = {
     "rsqrt": (_root, _when_subnormal(lambda y: y * 2.0**12, _root)),
     "lg2": (_lg2, _when_subnormal(lambda y: y - 24, _lg2)),
     "ex2": (_ex2, _ex2_full_range),
+    "sin": (_sine, _sine),
+    "cos": (_sine, _sine),
 }
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from verify.cache import cache_folder, write_atomically
 
 FOLDER = Path(__file__).parent
+TURNS_PER_RADIAN = float.fromhex("0x1.45f306p-3")
 LENGTHS = {
     "rcp": 1 << 23,
     "ex2": 1 << 23,
@@ -22,6 +23,7 @@ LENGTHS = {
     "lg2": 1 << 24,
     "rcp64": 1 << 20,
     "rsqrt64": 1 << 21,
+    "sin": 1 << 23,
 }
 
 
