@@ -29,6 +29,10 @@ def double(bug):
     return partial(structural.double, bug=bug)
 
 
+def first_columns_only(x):
+    return structural.double(x) * (torch.arange(x.shape[1]) < 100)
+
+
 def test_a_failure_is_shrunk_merged_confirmed_and_explained():
     result = check(partial(numerical.rms, bug="tail"), numerical.rms_reference, "m n -> m")
     (finding,) = result.findings
@@ -42,13 +46,7 @@ def test_a_failure_is_shrunk_merged_confirmed_and_explained():
     ("function", "reference", "signature", "options", "condition"),
     [
         (double("divides by the row length"), structural.double_reference, ROWS, {"examples": 45}, "n is 0"),
-        (
-            double("rows on the second grid axis"),
-            structural.double_reference,
-            ROWS,
-            {"examples": 80},
-            "m is above 65,535",
-        ),
+        (first_columns_only, structural.double_reference, ROWS, {}, "n is above 100"),
         (
             partial(numerical.rms, bug="intermediate"),
             numerical.rms_reference,

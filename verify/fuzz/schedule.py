@@ -37,6 +37,7 @@ class Aim:
     focus: str | None = None  # by default one of the dimensions along which elements act on each other
     dtype: str | None = None  # by default the main one
     alone: bool = False  # only one operand gets the values; the others are normal
+    operand: str | None = None  # which one; by default the first, for a mask, or else any
     config: int | None = None
 
 
@@ -93,6 +94,8 @@ _NARROW = [
     Aim(values="tiny", scale=1e-5),
     Aim(values="large", scale=6),
     Aim(values="masked", alone=True),
+    Aim(values="zero rows", alone=True),
+    Aim(values="landmarks"),
 ]
 _LAYOUTS = [
     Aim(layout="transposed"),
@@ -117,7 +120,7 @@ _EACH_DIMENSION = [
     Aim("past a block"),
     Aim("empty"),
     Aim("one", layout=CONTIGUOUS, specialised=True),
-    Aim("huge", "positive", 1),
+    Aim("huge", "spike", 1e5),
 ]
 _COMMON_SHAPES = [name for name in SHAPES if name not in ("huge", "vast", "limit", "many tiles", "longer")]
 _MORE_SHAPES = ["short", "tiles", "any size", "long"]
@@ -151,8 +154,10 @@ class Schedule:
             for name, dim in domain.dims.items()
             if isinstance(dim.max, int) and dim.max <= _LARGEST_LIMIT
         ]
+        matrices = [name for name, axes in zip(domain.operands, domain.signature.inputs, strict=True) if len(axes) > 1]
+        each_dimension += [Aim("long", "leading mask", alone=True, operand=name) for name in matrices[1:]]
         if len(names) == 1:
-            each_dimension.append(Aim("vast", "positive", 1, layout=CONTIGUOUS))
+            each_dimension.append(Aim("vast", "spike", 1e5, layout=CONTIGUOUS))
         others = [dtype for dtype in domain.dtypes if dtype != self.main_dtype]
         # float16 has the narrowest range, so it takes every aim. The rest share one turn at each, the first apart.
         sharing = [dtype for dtype in others if dtype != "float16"]
@@ -245,11 +250,9 @@ def drawn_arguments(
 ) -> dict[str, Argument]:
     names = list(domain.operands)
     floats = [name for name in names if set(domain.operands[name].dtype or [dtype]) & set(FLOATS)] or names
-    chosen = (
-        [floats[0] if VALUES[aim.values].masks and aim.scale is None else draw(st.sampled_from(floats[:1] + floats))]
-        if aim.alone
-        else names
-    )
+    chosen = names
+    if aim.alone:
+        chosen = [aim.operand or draw(st.sampled_from(floats[:1] + ([] if VALUES[aim.values].masks else floats)))]
     scale = draw(st.sampled_from(VALUES[aim.values].scales)) if aim.scale is None else aim.scale
     variant = draw(_VARIANTS)
     arguments = {}
@@ -273,10 +276,14 @@ def drawn_arguments(
 
 def _may_be_far(domain: Domain, name: str, layout: str, axes: Sequence[str], sizes: Sizes) -> bool:
     """Whether a real tensor that the contract allows could have such offsets."""
-    rank = len(expand(axes, sizes))
-    if layout == FAR_ROWS and (rank < 2 or "sliced" not in domain.layouts(name)):
-        return False
-    if layout == FAR_COLUMNS and not {"transposed", "stepped"} <= set(domain.layouts(name)):
+    # Beside a matrix, a vector runs along its columns; on its own it has rows.
+    has_rows = len(expand(axes, sizes)) > 1
+    matrices = any(len(shape) > 1 for shape in domain.shapes(sizes))
+    if layout == FAR_ROWS:
+        like = "sliced" if has_rows else None if matrices else "stepped"
+    else:
+        like = "stepped" if matrices else None
+    if like not in domain.layouts(name):
         return False
     if ANY_RANK in axes:
         return True

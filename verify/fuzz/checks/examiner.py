@@ -95,11 +95,9 @@ class Examiner:
         if not any(problem.severity != WARN for problem in report.problems):
             report.checks.add("int32 offsets")
             return report
-        near = self.examine(
-            case.with_arguments(
-                *far, layout=Layout("sliced" if case.arguments[far[0]].layout.name == FAR_ROWS else "stepped")
-            )
-        )
+        outermost = case.arguments[far[0]].layout.name == FAR_ROWS
+        rows_apart = outermost and case.arguments[far[0]].data.dim() > 1
+        near = self.examine(case.with_arguments(*far, layout=Layout("sliced" if rows_apart else "stepped")))
         if near.failed:
             return near
         if not report.failed or (error is not None and not isinstance(error, DeviceFault)):
@@ -108,7 +106,7 @@ class Examiner:
         first = next(problem for problem in report.problems if problem.severity == FAIL)
         message = f"an offset of 2^31 or more overflows int32 (cast the index with .to(tl.int64)): {first.message}"
         severity = FAIL
-        if case.arguments[far[0]].layout.name != FAR_ROWS:
+        if not outermost:
             severity, message = WARN, f"{message}; only a warning, because it takes a huge stride on the last axis"
         return replace(
             report,
@@ -172,9 +170,13 @@ class _Trial:
             if outcome.error is None and asked.ordinary:
                 self.report.notes.append(f"gradients were not checked: asking for them raises {summary(error)}")
         fault = outcome.error
-        if isinstance(fault, DeviceFault) and fault.kind == "race" and "race" in self.examiner.contract.waive:
-            self.report.problems.append(problem_from(fault, outcome.in_backward))
-            outcome = self._run()  # the values are still to be judged
+        if isinstance(fault, DeviceFault) and fault.kind == "race":
+            unwatched = self._run()
+            if unwatched.error is not None:  # a store that overruns its row meets a neighbour before the tensor's end
+                return unwatched
+            if "race" in self.examiner.contract.waive:  # the values are still to be judged
+                self.report.problems.append(problem_from(fault, outcome.in_backward))
+                return unwatched
         return outcome
 
     def _lacks_autograd(self, outcome: Outcome) -> bool:

@@ -60,7 +60,7 @@ class Evidence:
         """Failures first, and the commonest first. A warning beside a failure of its kind is the same fault."""
         failing = {kind for kind, severity, *_ in self.clues if severity == FAIL}
         if (failing - self.waive.keys()) & {*_WRONG_VALUES, "uninitialized"}:
-            failing |= _WRONG_VALUES
+            failing |= {*_WRONG_VALUES, "nondeterministic"}
         kept = [
             clue for clue in self.clues.values() if clue.problem.severity == FAIL or clue.problem.kind not in failing
         ]
