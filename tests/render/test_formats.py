@@ -57,7 +57,7 @@ def test_markdown_leads_with_the_verdict_and_lists_every_result():
     page = markdown_as_html(samples.mixed_run())
     assert page.startswith("<h1>triton-verify: failed</h1>")
     assert page.index("layer_norm") < page.index("<table>")
-    assert page.count("<tr>") == (1 + 3) + (1 + 5) + (1 + 1)
+    assert page.count("<tr>") == (1 + 3) + (1 + 3) + (1 + 5) + (1 + 1)
 
 
 def test_markup_stays_text_in_markdown():

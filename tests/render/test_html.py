@@ -69,7 +69,7 @@ def test_filtering_by_name_dtype_and_verdict(show):
     page = show(samples.mixed_run())
     page.fill("#functions input", "LIBDEVICE a")
     page.select_option("#functions select", "float32")
-    assert visible_functions(page) == ["asin", "tgamma", "novel"]
+    assert visible_functions(page) == ["novel", "asin", "tgamma"]
     page.click("#functions .chip.known")
     assert visible_functions(page) == ["tgamma"]
     assert page.inner_text("#functions output") == "1 of 5 shown"

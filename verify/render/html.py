@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -24,12 +25,18 @@ def render_html(run: Run) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(words=words, plot=plot, verdicts=VERDICTS, count=Counter)
-    environment.filters.update(figure=words.figure, percent=_percent, meter=_meter, span=_span)
+    environment.filters.update(
+        figure=words.figure, percent=_percent, meter=_meter, span=_span, troubled_first=_troubled_first
+    )
     return environment.get_template("report.html.j2").render(run=run)
 
 
 def _harmless(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _troubled_first(results: list[Any]) -> list[Any]:
+    return sorted(results, key=lambda result: (result.verdict != "fail", result.verdict != "unchecked"))
 
 
 def _percent(share: float | None) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from verify.render import words
 from verify.render.text import one_line, printable
+from verify.results.kernels import KernelResult
 from verify.results.run import Run
 
 _MOST_PROBLEMS = 50  # GitHub drops a summary of more than 1 MB; the tables still list every result
@@ -27,7 +28,7 @@ def render_markdown(run: Run) -> str:
         if rest := problems[_MOST_PROBLEMS:]:
             blocks.append(f"And {len(rest):,} more, which the JSON and HTML reports hold.")
     if run.kernels:
-        blocks += ["## Kernels", table(words.KERNEL_COLUMNS, map(words.kernel_row, words.kernels(run)), right=(2,))]
+        blocks += ["## Kernels", *_kernels(words.kernels(run))]
     if run.functions:
         blocks += ["## Functions", *_functions(run)]
     return "\n\n".join(blocks) + "\n"
@@ -55,6 +56,26 @@ def _problem(problem: words.Problem) -> str:
     items = [("what", problem.message), *problem.details]
     lines = [f"- **{escape(label)}:** " + "<br>".join(map(escape, text.strip().split("\n"))) for label, text in items]
     return title + "\n\n" + "\n".join(lines)
+
+
+def _kernels(kernels: list[KernelResult]) -> list[str]:
+    blocks = [table(words.KERNEL_COLUMNS, map(words.kernel_row, kernels), right=(2, 4, 5))]
+    errors = [
+        (
+            kernel.name,
+            row.dtype,
+            words.figure(row.max_ulp),
+            words.figure(row.torch_max_ulp),
+            ", ".join(f"{name} {words.figure(ulp)}" for name, ulp in row.baselines.items()),
+        )
+        for kernel in kernels
+        for row in kernel.accuracy
+        if row.max_ulp is not None
+    ]
+    if errors:
+        by_dtype = table(("kernel", "dtype", "max ULP", "torch", "others"), errors, right=(2, 3))
+        blocks += ["### Error by dtype", *_folded(words.plural(len(errors), "row"), len(errors), [by_dtype])]
+    return blocks
 
 
 def _functions(run: Run) -> list[str]:

@@ -50,7 +50,7 @@ def print_run(run: Run, console: Console) -> None:
             console.print(words.LOWER_BOUND, style="dim")
         console.print()
     if run.kernels:
-        print_table(console, words.KERNEL_COLUMNS, list(map(words.kernel_row, words.kernels(run))), right=(2,))
+        print_table(console, words.KERNEL_COLUMNS, list(map(words.kernel_row, words.kernels(run))), right=(2, 4, 5))
         console.print()
     for problem in words.problems(run):
         if problem.kind != "interrupted":  # there may be hundreds, and the last line counts them

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from verify.results.functions import Case, FunctionResult
-from verify.results.kernels import Finding, KernelResult
+from verify.results.kernels import Accuracy, Finding, KernelResult
 from verify.results.run import VERDICTS, Run, Unfinished
 
 HEADLINES = {"pass": "Passed", "fail": "Failed", "unchecked": "Not fully checked"}
@@ -17,7 +17,7 @@ MEANINGS = {
     "pass": "within its bound or budget",
 }
 FUNCTION_COLUMNS = ("verdict", "function", "max ULP", "mean", "torch", "inputs", "worst input", "bound")
-KERNEL_COLUMNS = ("verdict", "kernel", "examples", "max ULP (torch)", "findings")
+KERNEL_COLUMNS = ("verdict", "kernel", "examples", "dtypes", "max ULP", "torch", "findings")
 LOWER_BOUND = "≥ marks the largest error in a sample; the true maximum may be higher."
 
 
@@ -39,7 +39,7 @@ class Problem:
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1e4 <= value < 1e7 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.4g}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -102,8 +102,19 @@ def function_row(function: FunctionResult) -> tuple[str, ...]:
 
 
 def kernel_row(kernel: KernelResult) -> tuple[str, ...]:
-    errors = [f"{row.dtype} {figure(row.max_ulp)} ({figure(row.torch_max_ulp)})" for row in kernel.accuracy]
-    return kernel.verdict, kernel.name, f"{kernel.examples:,}", ", ".join(errors), finding_kinds(kernel)
+    shown = leading_accuracy(kernel)
+    errors = figure(shown.max_ulp), figure(shown.torch_max_ulp)
+    return kernel.verdict, kernel.name, f"{kernel.examples:,}", dtypes(kernel), *errors, finding_kinds(kernel)
+
+
+def leading_accuracy(kernel: KernelResult) -> Accuracy:
+    """The errors that stand for the kernel in a table: float32's if it has them, since half dtypes hide much."""
+    return min(kernel.accuracy, key=lambda row: (row.max_ulp is None, row.dtype != "float32"), default=Accuracy(""))
+
+
+def dtypes(kernel: KernelResult) -> str:
+    """The dtype of the leading errors, and how many others were checked."""
+    return leading_accuracy(kernel).dtype + (f" +{len(kernel.accuracy) - 1}" if kernel.accuracy[1:] else "")
 
 
 def finding_kinds(kernel: KernelResult) -> str:
@@ -137,10 +148,12 @@ def function_problems(function: FunctionResult) -> Iterator[Problem]:
     if function.verdict not in ("fail", "unchecked"):
         return
     unknown = [deviation for deviation in function.deviations if not deviation.known]
-    details = [(each.kind, f"{plural(each.count, 'input')}, {each.region}; {case(each.example)}") for each in unknown]
+    details = [("where", f"{each.region} ({each.kind} on {plural(each.count, 'input')})") for each in unknown]
     details += [("explain", explain_command(function, each.example)) for each in unknown[:1]]
     kinds = ", ".join(dict.fromkeys(each.kind for each in unknown))
-    yield Problem(function.verdict, function.label, kinds, function.message, _present(*details))
+    yield Problem(
+        function.verdict, function.label, kinds, function.message.removeprefix(f"{kinds}: "), _present(*details)
+    )
 
 
 def kernel_problems(kernel: KernelResult) -> Iterator[Problem]:
