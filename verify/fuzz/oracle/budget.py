@@ -37,28 +37,34 @@ class Budget:
     def __init__(self, truth: Tensor, dtype: torch.dtype, exact: bool, tolerance: Ulp | Close | None) -> None:
         self.dtype = dtype
         self.precision = DOUBLE if dtype == torch.float64 else SINGLE
-        self.spacing = ulp(truth, dtype) if is_float(dtype) else None
         self.spread = torch.zeros(len(truth), dtype=torch.float64)  # the part that comes from the samples
-        self._truth = truth
+        self._centre = truth
+        self._tolerance = tolerance
         self._exact = exact and tolerance is None
-        self._fixed = self._allowance(tolerance)
+        self._steps = 0.5 if is_fp8(dtype) else 1.0  # a whole step of fp8 is a large part of the value
+        self.fit(truth)
 
-    def _allowance(self, tolerance: Ulp | Close | None) -> Tensor:
-        if isinstance(tolerance, Close):
-            return finite(self._truth.double().abs()) * tolerance.rtol + tolerance.atol
-        if self.spacing is None or self._exact:
-            return torch.zeros(1, dtype=torch.float64).expand(len(self._truth))
-        spacing = self.spacing.nan_to_num(posinf=0.0)
-        if tolerance is not None:
-            return spacing.mul_(tolerance.bound)
-        # A whole step of fp8 is an eighth of the value or more, so only the nearest value will do.
-        return (spacing.mul_(0.5) if is_fp8(self.dtype) else spacing).add_(self.precision.tiny)
+    def fit(self, truth: Tensor) -> None:
+        """Works out the part of each budget that follows from the size of the true value."""
+        self.spacing = ulp(truth, self.dtype).nan_to_num_(posinf=0.0) if is_float(self.dtype) else None
+        if isinstance(self._tolerance, Close):
+            self._fixed = finite(truth.double().abs()) * self._tolerance.rtol + self._tolerance.atol
+        elif self.spacing is None or self._exact:
+            self._fixed = torch.zeros(1, dtype=torch.float64).expand(len(truth))
+        elif self._tolerance is not None:
+            self._fixed = self.spacing * self._tolerance.bound
+        else:
+            self._fixed = (self.spacing * self._steps).add_(self.precision.tiny)
+
+    def demand_nearest(self) -> None:
+        self._steps = 0.5
+        self.fit(self._centre)
 
     def start_from(self, amplitude: Tensor) -> None:
-        self.spread = amplitude * (_MARGIN * _FLOOR)
+        self.spread.add_(amplitude, alpha=_MARGIN * _FLOOR)
 
     def widen(self, sample: Tensor) -> None:
-        self.spread.clamp_(min=distance(sample, self._truth).mul_(_MARGIN))
+        self.spread.clamp_(min=distance(sample, self._centre).mul_(_MARGIN))
 
     def sizes(self, at: Tensor | None = None) -> Tensor:
         return self.spread + self._fixed if at is None else self.spread[at] + self._fixed[at]

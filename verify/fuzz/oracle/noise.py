@@ -39,17 +39,16 @@ class Sample:
         self._drift = _DRIFTS.get(index, 0.0)
         self._random = random.Random(index)
 
-    def scale(self, y: Tensor, noise: float) -> Tensor:
+    def scale(self, y: Tensor, noise: float, out: Tensor | None = None) -> Tensor:
         """`y` with a relative error. Zeros and infinities stay what they are."""
-        return y * (1 + self._drift * noise) if self._drift else y * self._draw(y, noise)
+        return torch.mul(y, 1 + self._drift * noise if self._drift else self._draw(y, noise), out=out)
 
-    def shake(self, y: Tensor, amplitude: Tensor, factor: float = 1.0) -> Tensor:
+    def shake(self, y: Tensor, amplitude: Tensor, factor: float = 1.0, out: Tensor | None = None) -> Tensor:
         """`y` with an absolute error. The amplitude must be finite."""
         if y.is_complex():
             return torch.view_as_complex(self.shake(torch.view_as_real(y), amplitude.unsqueeze(-1), factor))
-        if self._drift:
-            return torch.addcmul(y, amplitude, y.sign(), value=self._drift * factor)
-        return torch.addcmul(y, amplitude, self._draw(y), value=factor)
+        direction = y.sign().mul_(self._drift) if self._drift else self._draw(y)
+        return torch.addcmul(y, amplitude, direction, value=factor, out=out)
 
     def round_to_half(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         if self._first:
@@ -66,9 +65,9 @@ class Sample:
             return (y.view(torch.int64) & -(1 << 52 - _TF32_BITS)).view(torch.float64)
         return y * (1 + 2.0**-_TF32_BITS * (self._drift or self._keyed(y, _TF32_BITS)))
 
-    def limit(self, y: Tensor, huge: float) -> Tensor:
+    def limit(self, y: Tensor, huge: float, positive_only: bool) -> Tensor:
         """Finite magnitudes above `huge` overflow."""
-        size = finite(y.abs())
+        size = finite(y.clamp(min=0) if positive_only else y.abs())
         return torch.where(size > huge, y * self.overflow, y) if size.numel() and size.max() > huge else y
 
     def shuffle(self, count: int) -> Tensor:
@@ -90,7 +89,7 @@ def finite(amplitude: Tensor) -> Tensor:
 
 
 def flush(y: Tensor, precision: Precision) -> Tensor:
-    return y * (y.abs() >= precision.tiny) if y.is_floating_point() else y
+    return torch.hardshrink(y, precision.tiny) if y.is_floating_point() else y
 
 
 @lru_cache(maxsize=6)

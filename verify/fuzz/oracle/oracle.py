@@ -76,8 +76,8 @@ class Oracle:
             raise UsageError(f"the reference gives {expected}, which cannot be compared with {tuple(actual.shape)}")
         with torch._C.DisableTorchFunction(), torch.no_grad():
             result: Ref = self._recorder.ref(native)
-            plan = make_plan(self._recorder.tape, result, actual.dtype, backward)
-            return judge(plan, actual.detach().cpu(), native.detach(), tf32, tolerance, mpmath)
+            plan = make_plan(self._recorder.tape, result, actual.dtype, backward, tf32)
+            return judge(plan, actual.detach().cpu(), native.detach(), tolerance, mpmath)
 
     def _copy_in(self, tensor: Tensor) -> Tensor:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
@@ -111,4 +111,4 @@ def _differentiate(outputs: list[Any], incoming: list[Tensor | None], leaves: li
     if not pairs:
         return [torch.zeros_like(leaf) for leaf in leaves]
     roots, grads = zip(*pairs, strict=True)
-    return [each.detach() for each in torch.autograd.grad(roots, leaves, grads, materialize_grads=True)]
+    return [each.detach().to_dense() for each in torch.autograd.grad(roots, leaves, grads, materialize_grads=True)]

@@ -22,6 +22,7 @@ class _Use(IntFlag):
 
 # Plain integers, because arithmetic on flags is slow and a recurrence has thousands of steps.
 _VALUE, _COMPUTED, _DECIDED, _EXPONENT, _SCORE = map(int, _Use)
+_SIGN_OF_ZERO_IS_FREE = ("neg", "where", "masked_fill", "tril", "triu")
 
 
 @dataclass(eq=False, slots=True)
@@ -30,10 +31,13 @@ class Node:
     precision: Precision
     release: list[Slot] = field(default_factory=list)  # slots that nothing reads after this step
     intermediate: bool = False  # a later step computes with the result
+    exponent: bool = False  # exp reads the result, so minus infinity does no harm
     only_decides: bool = False  # the result matters only through comparisons and the like
     only_counts: bool = False  # no arithmetic comes before or after it
     rounds_to: torch.dtype | None = None  # a kernel may hold the result in this half dtype
     operands_round_to: tuple[torch.dtype | None, ...] = ()  # and these operands of a matrix product
+    shortcut: "Node | None" = None  # the product whose stored result a kernel may get this sum from
+    keeps_terms: bool = False  # this is such a product
     cancels: bool = False  # the function is often computed from a difference with 1
 
 
@@ -43,7 +47,9 @@ class Plan:
     nodes: list[Node]
     inputs: list[Slot]
     precision: Precision
+    half: torch.dtype | None  # the coarsest half dtype among the inputs
     fp8_inputs: bool
+    tf32: bool
     doubt: str | None  # why a mismatch would prove nothing
 
     @property
@@ -54,6 +60,11 @@ class Plan:
     @property
     def only_moves(self) -> bool:
         return all(node.step.kind in (Kind.MOVE, Kind.CAST, Kind.BITCAST) for node in self.nodes)
+
+    @property
+    def keeps_signs(self) -> bool:
+        """Whether even zeros have one right sign. Triton negates by `0 - x`, and a mask may be a product."""
+        return self.only_moves and not any(node.step.name in _SIGN_OF_ZERO_IS_FREE for node in self.nodes)
 
     def last_arithmetic(self) -> Node | None:
         """The step whose elements become the result's, in the same order, if there is one."""
@@ -70,7 +81,7 @@ class Plan:
         return None
 
 
-def make_plan(tape: Tape, result: Ref, dtype: torch.dtype, backward: bool) -> Plan:
+def make_plan(tape: Tape, result: Ref, dtype: torch.dtype, backward: bool, tf32: bool = False) -> Plan:
     """`dtype` is that of the kernel's output: a reference that works in float64 does not make a kernel do so."""
     floats = {slot.dtype for slot in tape.inputs if is_float(slot.dtype)}
     double = is_double(dtype) or (bool(floats) and all(map(is_double, floats)))
@@ -89,6 +100,7 @@ def make_plan(tape: Tape, result: Ref, dtype: torch.dtype, backward: bool) -> Pl
             needed |= _operand_use(step, ref, uses[ref.slot])
         node = Node(step, DOUBLE if double and is_double(step.dtype) else SINGLE)
         node.intermediate = bool(use & (_COMPUTED | _DECIDED))
+        node.exponent = bool(use & _EXPONENT)
         node.only_decides = not use & _VALUE
         if step.kind in (Kind.SUM, Kind.SCATTER):
             node.only_counts = not use & _COMPUTED and all(ref.grade < Grade.ROUNDED for ref in step.reads)
@@ -103,11 +115,13 @@ def make_plan(tape: Tape, result: Ref, dtype: torch.dtype, backward: bool) -> Pl
         nodes.append(node)
     nodes.reverse()
     _mark_cancelling(nodes)
+    if backward:
+        _mark_shortcuts(nodes)
 
     unruled = next((f"aten.{node.step.name} has no rule" for node in nodes if node.step.kind is Kind.OPAQUE), None)
     doubt = tape.escapes.get(False) or (backward and tape.escapes.get(True)) or unruled
     inputs = [slot for slot in tape.inputs if slot in uses]
-    return Plan(result, nodes, inputs, DOUBLE if double else SINGLE, any(map(is_fp8, floats)), doubt)
+    return Plan(result, nodes, inputs, DOUBLE if double else SINGLE, half, any(map(is_fp8, floats)), tf32, doubt)
 
 
 def _operand_use(step: Step, written: Ref, use: int) -> int:
@@ -163,6 +177,20 @@ def _mark_cancelling(nodes: list[Node]) -> None:
             node.cancels = bool(step.inside) or (step.name == "log1p" and step.reads[0].slot in exponentials)
         else:
             node.cancels = step.name in ("tanh", "sigmoid")
+
+
+def _mark_shortcuts(nodes: list[Node]) -> None:
+    """Flash attention gets the row sum in softmax's derivative from its stored output, as `sum(grad_out * out)`."""
+    products: dict[Slot, Node] = {}
+    for node in nodes:
+        step = node.step
+        source = node if step.kind is Kind.MATMUL else products.get(step.reads[0].slot) if step.reads else None
+        if source is None or not step.backward or source.step.name not in ("mm", "bmm"):
+            continue
+        if (step.inside, step.name) == ("_softmax_backward_data", "sum"):
+            node.shortcut, source.keeps_terms = source, True
+        elif step.writes[0] is not None and step.shape.numel() == source.step.shape.numel():
+            products[step.writes[0].slot] = source
 
 
 def _same_order(view: Ref, whole: Ref) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from verify.fuzz.oracle.composites import decomposition
+from verify.fuzz.oracle.composites.layers import batch_norm_with_statistics
 from verify.fuzz.oracle.dtypes import HALVES, holds, is_double, is_float, wide
 from verify.fuzz.oracle.rules import EXACT_KINDS, FACTORIES, Kind, kind_of
 from verify.fuzz.oracle.schema import Schema, schema_of
@@ -65,6 +66,9 @@ class Recorder(TorchDispatchMode):
                 return schema.expansion(*args, **kwargs)
         if schema.is_view:
             return op(*args, **kwargs)
+        if schema.name == "native_batch_norm" and args[5] and args[3] is not None:
+            with self:
+                return batch_norm_with_statistics(*args)
         if schema.writes:
             return self._mutate(op, schema, args, kwargs)
         result = op(*args, **kwargs)
@@ -82,6 +86,8 @@ class Recorder(TorchDispatchMode):
     def _record(self, op: Any, schema: Schema, args: Args, kwargs: Kwargs, results: list[Any]) -> None:
         operands: list[Tensor] = []
         substitute([*args, *kwargs.values()], Tensor, operands.append)
+        if any(each is not None and each.layout != torch.strided for each in (*operands, *results)):
+            return self.escape("the reference uses sparse tensors")
         dtypes = {tensor.dtype for tensor in operands}
         made = {each.dtype for each in results if each is not None}
         kind = kind_of(schema.name, args, kwargs)

@@ -14,6 +14,7 @@ from verify.fuzz.oracle.plan import Node, Plan
 from verify.fuzz.oracle.rules import Kind
 from verify.fuzz.oracle.tape import Step, as_list, substitute
 
+_TF32_PRODUCT = 2.0**-9  # two operands, each cut to ten bits
 _FP8_ACCUMULATOR = 2.0**-13  # Hopper's tensor cores keep this much of a sum of fp8 products
 
 
@@ -22,6 +23,7 @@ class Spread:
     amplitude: Tensor
     peak: Tensor | None = None  # the largest magnitude on the way to each element, in the worst order
     trough: Tensor | None = None  # and the smallest
+    terms: Tensor | None = None  # the 2-norm of each element's terms
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Call:
     node: Node
     args: list[Any]
     kwargs: dict[str, Any]
+    earlier: dict[tuple[Node, int], Spread]
 
     def again(self, change: Callable[[Tensor], Tensor], position: int) -> Tensor:
         """The result at `position` if `change` is applied to each float operand."""
@@ -53,7 +56,20 @@ def _linear(call: Call, y: Tensor, position: int) -> Spread:
         amplitude *= total > 8 / precision.noise / 2  # whole numbers add up exactly while they fit
     if step.name != "sum":
         amplitude += (total > 0) * torch.as_tensor(count, dtype=torch.float64) * (precision.tiny / 2)
-    return Spread(amplitude, total)
+    if call.node.shortcut is not None:
+        amplitude += _shortcut_error(call, call.earlier[call.node.shortcut, 0])
+    return Spread(
+        amplitude, total, terms=finite(call.again(torch.square, 0).sqrt_()) if call.node.keeps_terms else None
+    )
+
+
+def _shortcut_error(call: Call, product: Spread) -> Tensor | float:
+    """In the reference the product's error cancels in the derivative. By the shortcut it does not."""
+    plan, (x, dims) = call.plan, call.args[:2]
+    if product.terms is None or product.terms.numel() != x.numel() or not x.numel():
+        return 0.0
+    rounding = torch.finfo(plan.half).eps / 2 if plan.half else _TF32_PRODUCT if plan.tf32 else 0.0
+    return (product.amplitude + product.terms * rounding).reshape(x.shape).amax(dims, keepdim=True)
 
 
 def _term_count(call: Call, y: Tensor, position: int) -> Any:

@@ -12,7 +12,7 @@ from verify.fuzz.oracle.plan import Node, Plan
 from verify.fuzz.oracle.reductions import SPREADS, Call, Spread
 from verify.fuzz.oracle.rules import EXACT_KINDS, POINTWISE_KINDS, Kind
 from verify.fuzz.oracle.tape import Memory, Slot, as_list, substitute
-from verify.fuzz.oracle.ties import break_ties, leaves_ties_open
+from verify.fuzz.oracle.ties import break_ties, final_sort, in_torch_order, leaves_ties_open
 
 Args = list[Any]
 Kwargs = dict[str, Any]
@@ -31,11 +31,12 @@ _CANCELS_BY_DEFINITION = {(op, part) for op in ("gelu", "gelu_backward") for par
 class Replay:
     """`truth` is the plan's result without noise. `floor`, if known, is the amplitude of its last rounding."""
 
-    def __init__(self, plan: Plan, tf32: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._tf32 = tf32
         self._exact = plan.is_exact
         self._last = plan.last_arithmetic()
+        self._sort = final_sort(plan)
+        self._sort_keys: Tensor | None = None
         self._constants: dict[Slot, Tensor] = {}
         self._spreads: dict[tuple[Node, int], Spread] = {}
         self.floor: Tensor | None = None
@@ -64,9 +65,16 @@ class Replay:
             return [args[0].to(step.reads[0].dtype, copy=True).view(step.dtype)]
         if step.kind not in EXACT_KINDS:
             return self._arithmetic(node, args, kwargs, sample)
-        if sample is not None and leaves_ties_open(step):
+        if node is self._sort:
+            self._sort_keys = args[0].clone() if self._sort_keys is None else self._sort_keys
+        elif sample is not None and leaves_ties_open(step):
             return break_ties(step, args, kwargs, sample)
         return as_list(step.op(*args, **kwargs))
+
+    def settle_ties(self, actual: Tensor) -> Tensor:
+        if self._sort is None or self._sort_keys is None:
+            return actual
+        return in_torch_order(self._plan, self._sort, self._sort_keys, self.truth, actual)
 
     def _load(self, slot: Slot, sample: Sample | None) -> Tensor:
         assert slot.constant is not None
@@ -119,7 +127,9 @@ class Replay:
     def _measure(self, node: Node, args: Args, kwargs: Kwargs, y: Tensor, position: int) -> None:
         kind = node.step.kind
         if kind in SPREADS and (node, position) not in self._spreads:
-            self._spreads[node, position] = SPREADS[kind](Call(self._plan, node, args, kwargs), y, position)
+            self._spreads[node, position] = SPREADS[kind](
+                Call(self._plan, node, args, kwargs, self._spreads), y, position
+            )
         if node is self._last and position == 0:
             if kind in SPREADS:
                 self.floor = self._spreads[node, position].amplitude
@@ -140,7 +150,7 @@ class Replay:
         elif step.kind is Kind.MATMUL:
             for at, half in enumerate(node.operands_round_to):
                 args[at] = sample.round_to_half(args[at], half) if half else args[at]
-            if self._tf32 and node.precision is SINGLE:
+            if self._plan.tf32 and node.precision is SINGLE:
                 args = substitute(args, Tensor, sample.round_to_tf32)
         return args
 
@@ -149,22 +159,28 @@ class Replay:
         if node.rounds_to is not None:
             y = sample.round_to_half(y, node.rounds_to)
         if sample.limits_range and node.intermediate:
-            y = sample.limit(
-                y, torch.finfo(torch.float16).max if node.rounds_to is torch.float16 else node.precision.huge
-            )
+            y = sample.limit(y, _largest(node), positive_only=node.exponent and not y.is_complex())
         return flush(y, node.precision) if sample.flushes_results else y
+
+
+def _largest(node: Node) -> float:
+    if node.rounds_to is torch.float16:
+        return torch.finfo(torch.float16).max
+    # A mask of the lowest float32 is no overflow, and stays none when a term is added to it.
+    return node.precision.huge * (2.001 if node.step.kind in (Kind.ADD, Kind.CAST) else 1)
 
 
 def _pointwise_noise(node: Node, args: Args, y: Tensor, sample: Sample) -> Tensor:
     step, noise = node.step, node.precision.noise
+    out = None if node.only_decides else y  # fresh memory costs more than the arithmetic
     if step.kind is Kind.ADD:
-        noisy = sample.shake(y, _add_amplitude(args, y), noise)
+        noisy = sample.shake(y, _add_amplitude(args, y), noise, out)
     elif step.name == "pow" and step.kind is Kind.FUNCTION and (isinstance(args[1], Tensor) or args[1] * 2 % 1):
         noisy = sample.shake(y, finite(y.abs() * (1 + y.abs().log_().abs_())), noise)  # computed as exp(b * log(a))
     else:
-        noisy = sample.scale(y, noise)
+        noisy = sample.scale(y, noise, out)
     if (step.inside, step.name) in _CANCELS_BY_DEFINITION or (node.cancels and sample.lenient):
-        noisy = sample.shake(noisy, torch.ones((), dtype=torch.float64), noise)
+        noisy = sample.shake(noisy, torch.ones((), dtype=torch.float64), noise, noisy)
     if node.only_decides and step.name in ("add", "sub", "mul", "div"):
         return torch.where(_is_exact(node, args, y), y, noisy)
     return noisy
@@ -176,7 +192,10 @@ def _is_exact(node: Node, args: Args, y: Tensor) -> Tensor:
     exact = y.float() == y
     for operand in operands:
         exact &= operand.float() == operand
-    if node.step.name == "div":  # a GPU multiplies by the reciprocal
+    if node.step.kind is Kind.ADD:  # float64 can lose a tiny term too
+        a, b = operands[0], operands[1] * (1 if node.step.name == "add" else -1)
+        exact &= (y - a == b) & (y - b == a)
+    elif node.step.name == "div":  # a GPU multiplies by the reciprocal
         exact &= torch.frexp(operands[1]).mantissa.abs() == 0.5
     return exact
 

@@ -32,10 +32,10 @@ POINTWISE_KINDS = frozenset({Kind.ADD, Kind.MULTIPLY, Kind.FUNCTION})
 _OPS = {
     Kind.MOVE: """
         _unsafe_index as_strided_scatter cat channel_shuffle complex constant_pad_nd diag_embed diagonal_backward
-        diagonal_scatter embedding flip gather im2col index index_copy index_fill index_put index_select
-        masked_fill masked_scatter masked_select neg pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
-        reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll rot90 scatter
-        select_backward select_scatter slice_backward slice_scatter stack take tril triu where
+        diagonal_scatter embedding flip gather im2col index index_copy index_fill index_put index_select masked_fill
+        masked_scatter masked_scatter_backward masked_select neg pixel_shuffle pixel_unshuffle put reflection_pad1d
+        reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d roll rot90
+        scatter select_backward select_scatter slice_backward slice_scatter stack take tril triu where
     """,
     Kind.CAST: "_to_copy clone",
     Kind.SELECT: """
@@ -48,15 +48,17 @@ _OPS = {
     Kind.MULTIPLY: "div mul reciprocal rsqrt sqrt",
     Kind.FUNCTION: """
         acos acosh asin asinh atan atan2 atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 fmod frexp hypot i0
-        igamma igammac lgamma log log10 log1p log2 polygamma pow remainder sigmoid sin sinh special_bessel_j0
-        special_bessel_j1 special_bessel_y0 special_bessel_y1 special_erfcx special_i0e special_i1 special_i1e
-        special_modified_bessel_i0 special_modified_bessel_i1 special_ndtri special_log_ndtr special_zeta tan tanh
+        igamma igammac lgamma log log10 log1p log2 polygamma pow remainder sigmoid sin sinh special_airy_ai
+        special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 special_erfcx special_i0e special_i1
+        special_i1e special_log_ndtr special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0
+        special_modified_bessel_k1 special_ndtri special_spherical_bessel_j0 special_zeta tan tanh
     """,
     Kind.SUM: "cumsum sum",
     Kind.SCATTER: """
         adaptive_max_pool2d_backward col2im index_add max_pool2d_with_indices_backward reflection_pad1d_backward
-        reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward scatter_add unfold_backward
-        upsample_nearest1d_backward upsample_nearest2d_backward
+        reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+        scatter_add unfold_backward upsample_nearest1d_backward upsample_nearest2d_backward
+        upsample_nearest3d_backward
     """,
     Kind.MATMUL: "bmm convolution convolution_backward mm",
     Kind.POOL: """
@@ -71,27 +73,20 @@ _KINDS = {name: kind for kind, names in _OPS.items() for name in names.split()}
 # Their results do not depend on the values of any tensor, so they are recorded as constants.
 FACTORIES = frozenset(
     """
-    _efficientzerotensor arange empty empty_like empty_permuted empty_strided eye fill full full_like new_empty
+    arange empty empty_like empty_permuted empty_strided eye fill full full_like new_empty
     new_empty_strided new_full new_ones new_zeros ones ones_like scalar_tensor tril_indices triu_indices zero zeros
     zeros_like
     """.split()  # noqa: SIM905
 )
 
-_REDUCING = {
-    ("scatter", "add"): Kind.SCATTER,
-    ("scatter", "multiply"): Kind.OPAQUE,
-    **{(name, "amax"): Kind.SELECT for name in ("scatter_reduce", "index_reduce")},
-    **{(name, "amin"): Kind.SELECT for name in ("scatter_reduce", "index_reduce")},
-}
-
 
 def kind_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kind | None:
     """The rule for a call with a float result, or None if it has to be decomposed."""
-    if name == "index_put" and len(args) > 3 and args[3]:
+    if name in ("index_put", "put") and len(args) > 3 and args[3]:
         return Kind.SCATTER
     if name in ("scatter", "scatter_reduce", "index_reduce"):
         reduce = args[4] if len(args) > 4 else kwargs.get("reduce")
-        return _REDUCING.get((name, reduce)) if reduce else Kind.MOVE
+        return {None: Kind.MOVE, "amax": Kind.SELECT, "amin": Kind.SELECT}.get(reduce)
     # The options that make a simple op a composite one.
     if kwargs.get("alpha", 1) != 1 or kwargs.get("rounding_mode") or kwargs.get("decimals"):
         return None

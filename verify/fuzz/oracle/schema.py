@@ -34,7 +34,7 @@ def schema_of(op: Any) -> Schema:
     writes = {each.name: at for at, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write}
     return Schema(
         name=name,
-        expansion=_expansion(op),
+        expansion=_expansion(op, name),
         is_view=op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_VIEWS,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         writes=writes,
@@ -43,7 +43,9 @@ def schema_of(op: Any) -> Schema:
     )
 
 
-def _expansion(op: Any) -> Callable[..., Any] | None:
+def _expansion(op: Any, name: str) -> Callable[..., Any] | None:
+    if name == "_efficientzerotensor":  # it has no storage
+        return torch.ops.aten.zeros.default
     if op.namespace == "prims":  # torch's own decompositions are written in these
         return getattr(op, "impl_aten", None)
     implicit = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -70,6 +70,10 @@ class Step:
     def dtype(self) -> torch.dtype:
         return next(ref.dtype for ref in self.writes if ref is not None)
 
+    @property
+    def shape(self) -> torch.Size:
+        return next(ref.shape for ref in self.writes if ref is not None)
+
 
 @dataclass
 class Tape:

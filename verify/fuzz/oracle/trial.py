@@ -7,13 +7,14 @@ from torch import Tensor
 
 from verify.fuzz.contract import Close, Ulp
 from verify.fuzz.oracle.budget import Budget, distance, elements
-from verify.fuzz.oracle.dtypes import is_float
+from verify.fuzz.oracle.dtypes import HALVES, is_float
 from verify.fuzz.oracle.noise import SAMPLES, Sample
 from verify.fuzz.oracle.plan import Plan
 from verify.fuzz.oracle.replay import Replay
 
 REPLAY_ERRORS = (RuntimeError, IndexError, ValueError)
 _SMALL = 1 << 14  # up to this many elements a sample is cheap, and one is taken just to see how wide the budgets are
+_TELLING = 32  # so many errors of one sign are no accident
 _CHOSEN = 1024  # mpmath is offered this many elements
 _BITS = 192
 _BITS_FOR_A_BOUND = 1280  # an explicit bound holds even where the reference cancels over float64's whole range
@@ -27,12 +28,17 @@ class Trial:
         self.doubt = plan.doubt
         self.shape = (*actual.shape, 2) if actual.is_complex() else tuple(actual.shape)
         self.dtype = _coarser(actual.dtype, native.dtype)
-        self.got, self.native, self.truth = (self._flat(each) for each in (actual, native, replay.truth))
+        self.got, self.native, self.truth = (
+            self._flat(each) for each in (replay.settle_ties(actual), native, replay.truth)
+        )
         self.budget = Budget(self.truth, self.dtype, plan.is_exact, tolerance)
         if replay.floor is not None and tolerance is None:
             floor = replay.floor.reshape(-1)
             self.budget.start_from(floor.repeat_interleave(2) if actual.is_complex() else floor)
         self.error = distance(self.got, self.truth)
+        if plan.keeps_signs and tolerance is None and self.got.is_floating_point():
+            lost = (self.got == 0) & (self.truth == 0) & (self.got.signbit() != self.truth.signbit())
+            self.error.masked_fill_(lost, math.inf)
         self.suspects = (self.error > self.budget.sizes()).nonzero().view(-1)
         self.confirmed: tuple[Tensor, Tensor] | None = None  # positions that mpmath has seen, and torch's error there
         self._replay = replay
@@ -45,7 +51,23 @@ class Trial:
         while self._samples < SAMPLES and (len(self.suspects) or (not self._samples and len(self.got) <= _SMALL)):
             self.widen(Sample(self._samples))
             self._samples += 1
-            self._acquit()
+            self._acquit(thoroughly=self._samples in (1, SAMPLES))
+
+    def truncates(self) -> bool:
+        """Whether a half result is cut off where it should be rounded. If so, only the nearest values still pass."""
+        budget = self.budget
+        if self.dtype not in HALVES or self.tolerance or self.plan.is_exact or budget.spacing is None:
+            return False
+        far = self.error > torch.add(budget.spread, budget.spacing, alpha=0.5)
+        if far.count_nonzero() < _TELLING or len(self.truth[far].unique()) < _TELLING:
+            return False
+        if (self.got.abs() - self.truth.abs() > torch.add(budget.spread, budget.spacing, alpha=0.125)).any():
+            return False
+        budget.demand_nearest()
+        self.suspects = far.nonzero().view(-1)
+        self._acquit()
+        self.sample()
+        return True
 
     def widen(self, sample: Sample) -> None:
         try:
@@ -61,7 +83,9 @@ class Trial:
         """Puts mpmath's values in place of the truth, for the elements `first` or else for some telling ones."""
         from verify.fuzz.oracle.exact import evaluate  # most verdicts never load mpmath
 
-        chosen = first[self.excess(first).topk(min(len(first), _CHOSEN)).indices] if len(first) else self._telling()
+        chosen = (
+            first[self.excess(first).topk(min(len(first), _CHOSEN)).indices] if len(first) else self._representative()
+        )
         exact = evaluate(self.plan, self._replay, chosen, _BITS_FOR_A_BOUND if self.tolerance else _BITS, work)
         if exact.refusal is not None:
             return exact.refusal
@@ -75,6 +99,7 @@ class Trial:
             return torch.where(gap.isfinite() & high.isfinite(), (values[chosen] - high - exact.low).abs(), gap)
 
         self.truth = self.truth.index_put((chosen,), high)
+        self.budget.fit(self.truth)
         self.error[chosen] = errors(self.got) if high.is_floating_point() else distance(self.got[chosen], high)
         self.confirmed = chosen, errors(self.native)
         self.suspects = torch.cat([self.suspects, chosen]).unique()
@@ -84,7 +109,7 @@ class Trial:
             self.doubt = self.doubt or "mpmath clears the worst elements, and there are too many to ask it about all"
         return "confirmed"
 
-    def _telling(self) -> Tensor:
+    def _representative(self) -> Tensor:
         """The elements nearest to their budget, in turn with others from all over."""
         count = len(self.got)
         half = min(count, _CHOSEN // 2)
@@ -93,16 +118,16 @@ class Trial:
         mixed = torch.stack([nearest, torch.arange(half) * stride % count], 1).flatten()
         return torch.tensor(list(dict.fromkeys(mixed.tolist())))
 
-    def _acquit(self) -> None:
+    def _acquit(self, thoroughly: bool = True) -> None:
         at = self.suspects
         if len(at):
             at = at[self.error[at] > self.budget.sizes(at)]
-        if len(at) and (self._samples in (0, 1, SAMPLES) or self.confirmed):  # these seldom change in between
+        if len(at) and thoroughly:
             got = self.got[at]
             cleared = self.budget.forgives(got, self.truth[at], self.budget.sizes(at))
             if self.tolerance is None:
                 cleared |= distance(got, self.native[at]) == 0
-            at = at[~cleared]
+            at = at[~cleared | (got == self.truth[at])]  # an equal suspect is a zero of the wrong sign
         self.suspects = at
 
     def _flat(self, tensor: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """From a kernel's output and a plan to a judgement."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,9 +18,7 @@ from verify.fuzz.oracle.trial import REPLAY_ERRORS, Trial
 _ROUTINE_WORK, _AUDIT_WORK, _FAILURE_WORK = 2_000, 10_000, 60_000
 
 
-def judge(
-    plan: Plan, actual: Tensor, native: Tensor, tf32: bool, tolerance: Ulp | Close | None, mpmath: bool
-) -> Judgement:
+def judge(plan: Plan, actual: Tensor, native: Tensor, tolerance: Ulp | Close | None, mpmath: bool) -> Judgement:
     if actual.is_complex() != native.is_complex():
         common = torch.promote_types(actual.dtype, native.dtype)
         actual, native = actual.to(common), native.to(common)
@@ -38,11 +34,12 @@ def judge(
             judgement.ulp = judgement.torch_ulp = 0.0 if is_float(actual.dtype) and not converts else None
             return judgement
     try:
-        trial = Trial(plan, Replay(plan, tf32), actual, native, tolerance)
+        trial = Trial(plan, Replay(plan), actual, native, tolerance)
     except REPLAY_ERRORS as error:
         judgement.verdict, judgement.message = "unchecked", f"the reference cannot be replayed in float64: {error}"
         return judgement
     trial.sample()
+    truncates = not len(trial.suspects) and trial.truncates()
     failing, excuse = unexcused(trial)
 
     double = trial.dtype == torch.float64
@@ -54,27 +51,29 @@ def judge(
     _measure(trial, judgement)
     if len(trial.suspects):
         _convict(trial, judgement, failing, excuse)
+        judgement.message += "; the results are cut off towards zero, not rounded" if truncates else ""
     return judgement
 
 
 def _measure(trial: Trial, judgement: Judgement) -> None:
     budget, size = trial.budget, trial.truth.double().abs()
-    wide = budget.spread > size.clamp(min=budget.precision.tiny)
+    wide = (budget.spread > size).logical_and_(budget.spread > budget.precision.tiny)
     judgement.wide = int(wide.count_nonzero())
     if budget.spacing is None:
         return
     info = torch.finfo(trial.dtype)
-    left_out = wide.logical_or_(size.clamp(info.smallest_normal, info.max) != size)
+    left_out = wide.logical_or_(size < info.smallest_normal).logical_or_(size > info.max)
     if trial.dtype != torch.float64 or trial.plan.is_exact:
-        spacing, errors = budget.spacing, (trial.error, (trial.native - trial.truth).abs_())
+        spacing, errors = budget.spacing, (trial.error, torch.sub(trial.native, trial.truth, out=size).abs_())
     elif trial.confirmed is not None:  # float64's own truth is too coarse to measure float64 with
         at, torch_error = trial.confirmed
         spacing, left_out, errors = budget.spacing[at], left_out[at], (trial.error[at], torch_error)
     else:
         return
     if not left_out.all():
-        spacing = spacing.masked_fill(left_out, math.inf)
-        judgement.ulp, judgement.torch_ulp = (finite(error / spacing).max().item() for error in errors)
+        judgement.ulp, judgement.torch_ulp = (
+            finite((error / spacing).masked_fill_(left_out, 0)).max().item() for error in errors
+        )
 
 
 def _convict(trial: Trial, judgement: Judgement, failing: Tensor, excuse: str) -> None:

@@ -69,6 +69,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "cumsum": _linear(torch.cumsum),
     "mean": _linear(reducing.mean),
     "abs": lambda z: torch.hypot(z.real, z.imag),
+    "sgn": lambda z: torch.where(z == 0, z, z / z.abs()),
     "angle": lambda z: torch.atan2(z.imag, z.real),
     "exp": lambda z: _polar(z.real.exp(), z.imag),
     "polar": _polar,

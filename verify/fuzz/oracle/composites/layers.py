@@ -9,6 +9,7 @@ from torch import Tensor
 from verify.fuzz.oracle.composites.reducing import mean, var_mean
 
 Maybe = Tensor | None
+_BAG_MODES = ("sum", "mean", "amax")
 _NONE, _MEAN = 0, 1  # aten's codes for a loss's reduction
 
 
@@ -57,6 +58,18 @@ def _group_norm_backward(grad: Tensor, x: Tensor, centre: Tensor, scale: Tensor,
     return _normalise_backward(grad, x, [2, 3], centre, scale, weight, [0, 3])
 
 
+def batch_norm_with_statistics(
+    x: Tensor, weight: Maybe, bias: Maybe, means: Tensor, variances: Tensor, *rest: Any
+) -> Any:
+    """aten's op writes to the running statistics although its schema does not say so. This does it in the open."""
+    training, momentum, eps = rest
+    with torch.no_grad():
+        variance, centre = torch.var_mean(x.to(torch.promote_types(x.dtype, torch.float32)), [0, *range(2, x.dim())])
+        means.copy_(means * (1 - momentum) + centre * momentum)
+        variances.copy_(variances * (1 - momentum) + variance * momentum)
+    return torch.ops.aten.native_batch_norm(x, weight, bias, None, None, training, momentum, eps)
+
+
 def _label_weights(x: Tensor, target: Tensor, weight: Maybe, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's class, whether it counts, and its weight, as columns."""
     counts = (target != ignored).reshape(-1, 1)
@@ -89,6 +102,34 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by
     return grad.new_zeros(rows, grad.shape[-1]).index_add(0, index, grad)
 
 
+def _bag_of(index: Tensor, offsets: Tensor) -> Tensor:
+    return torch.bucketize(torch.arange(len(index)), offsets.long(), right=True) - 1
+
+
+def _embedding_bag(table: Tensor, index: Tensor, offsets: Tensor, *options: Any) -> Any:
+    _, mode, _, weights, ends_with_total, padding = (*options, *(False, 0, False, None, False, -1)[len(options) :])
+    bags, bag, kept = len(offsets) - ends_with_total, _bag_of(index, offsets), index != padding
+    rows = table[index.long()] if weights is None else table[index.long()] * weights[:, None]
+    kept &= bag < bags
+    pooled = table.new_zeros(bags, table.shape[1])
+    spread = bag[kept, None].expand(-1, table.shape[1])
+    return pooled.scatter_reduce(0, spread, rows[kept], _BAG_MODES[mode], include_self=False), None, None, None
+
+
+def _embedding_bag_backward(grad: Tensor, index: Tensor, offsets: Tensor, *saved: Any) -> Tensor:
+    _, sizes, winners, rows, by_frequency, mode, _, weights, padding = (*saved, -1)[:9]
+    if _BAG_MODES[mode] == "amax":
+        empty = sizes[: len(grad), None] == 0
+        return grad.new_zeros(rows, grad.shape[1]).scatter_add(
+            0, winners.clamp(min=0).long(), grad.masked_fill(empty, 0)
+        )
+    bag = _bag_of(index, offsets)
+    terms = grad[bag] / sizes[bag, None] if _BAG_MODES[mode] == "mean" else grad[bag]
+    return _embedding_backward(
+        terms if weights is None else terms * weights[:, None], index, rows, padding, by_frequency
+    )
+
+
 OPS: dict[str, Callable[..., Any]] = {
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
@@ -97,4 +138,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "nll_loss_forward": _nll_loss,
     "nll_loss_backward": _nll_loss_backward,
     "embedding_dense_backward": _embedding_backward,
+    "_embedding_bag": _embedding_bag,
+    "_embedding_bag_forward_only": _embedding_bag,
+    "_embedding_bag_backward": _embedding_bag_backward,
 }

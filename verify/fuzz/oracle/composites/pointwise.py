@@ -53,9 +53,13 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
     return torch.where(x > 0, scaled(x, scale), scaled(scaled(x, input_scale).expm1(), alpha * scale))
 
 
+def _shrink_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return grad.masked_fill(x.abs() <= threshold, 0)
+
+
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     larger = torch.maximum(a, b)
-    return torch.where(larger.isinf(), larger, larger + (torch.minimum(a, b) - larger).exp().log1p())
+    return torch.where(larger.isinf(), larger, larger + (a - b).abs().neg().exp().log1p())
 
 
 def _xlogy(x: Any, y: Any, log: Callable[[Tensor], Tensor] = torch.log) -> Tensor:
@@ -102,6 +106,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, is_result: torch.where(x > 0, grad, grad * slope),
     "threshold_backward": lambda grad, x, threshold: grad.masked_fill(x <= threshold, 0),
+    "hardshrink_backward": _shrink_backward,
+    "softshrink_backward": _shrink_backward,
     "sigmoid_backward": lambda grad, y: grad * y * (1 - y),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
 }

@@ -158,6 +158,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "addbmm": lambda bias, a, b, **factors: _add_product(bias, (a @ b).sum(0), **factors),
     "_scaled_mm": _scaled_mm,
     "index_add": lambda x, dim, index, source, alpha: x.index_add(dim, index, source * alpha),
+    "scatter": lambda *args, reduce: _scatter_reduce(*args, reduce={"add": "sum"}.get(reduce, reduce)),
     "scatter_reduce": _scatter_reduce,
     "index_reduce": _index_reduce,
     "bincount": _bincount,

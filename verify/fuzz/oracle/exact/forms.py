@@ -197,8 +197,6 @@ def _float_places(call: Call) -> list[int]:
 
 def _linear(call: Call) -> list[Any]:
     places, mp = _float_places(call), call.graph.mp
-    if any(type(arg) is float for arg in call.args) and call.step.name == "scatter":
-        raise NoForm("scatter")
 
     def recipe(at: int) -> Recipe:
         handles, weights = [], []
