@@ -12,8 +12,8 @@ def resampled(**changes):
     return function(**{"seed": 1, "worst_input": ["0x1p-1"], **changes})
 
 
-def with_other_bits(**changes):
-    return resampled(baseline=replace(function().baseline, results_sha256="other", **changes))
+def with_other_bits(searched=2.388, **changes):
+    return resampled(max_ulp=searched, baseline=replace(function().baseline, results_sha256="other", **changes))
 
 
 CASES = {
@@ -26,9 +26,11 @@ CASES = {
     "a true maximum below the sample": (function(), resampled(max_ulp=2.0, exhaustive=True), "better"),
     "two true maxima": (function(exhaustive=True), resampled(max_ulp=2.41, exhaustive=True), "worse"),
     "another error at one input": (function(), function(max_ulp=3.0), "worse"),
-    "a larger error on the same inputs": (function(), with_other_bits(max_ulp=3.0), "worse"),
-    "a smaller error on the same inputs": (function(), with_other_bits(max_ulp=1.0), "better"),
-    "newly flushed subnormals": (function(), with_other_bits(flushed=5), "worse"),
+    "a larger error on the same inputs": (function(), with_other_bits(3.5, max_ulp=3.0), "worse"),
+    "a larger error that the search does not bear out": (function(), with_other_bits(max_ulp=2.3), "changed"),
+    "a few more out of bounds": (function(), with_other_bits(wrong=2), "changed"),
+    "a smaller error on the same inputs": (function(), with_other_bits(1.2, max_ulp=1.0), "better"),
+    "newly flushed subnormals": (function(), with_other_bits(flushed=50), "worse"),
     "other bits, as accurate": (function(), with_other_bits(max_ulp=2.05), "changed"),
     "baselines on other inputs": (function(), with_other_bits(inputs_sha256="other", max_ulp=3.0), None),
     "no baseline, near": (function(baseline=None), resampled(baseline=None, max_ulp=3.0), None),

@@ -19,10 +19,11 @@ from verify.results.run import Run
 DIRECTIONS = ("worse", "better", "changed", "added", "removed")
 _VERDICT_RANKS = {"fail": 2, "unchecked": 1}
 _ROUNDING = 1.001  # two true maxima of one function differ by no more
-_SAME_INPUTS = 1.1  # two equally good methods meet their worst cases on different inputs
+_SAME_INPUTS = 1.1
 _SAME_EXAMPLES = 2.0  # a kernel's largest error hangs on a few cancellations
 _UNRELATED_SAMPLES = 2.0
 _LEAST_ULP = 0.01
+_SIGMAS = 3
 
 Result = TypeVar("Result", FunctionResult, KernelResult)
 Evidence = Iterator[tuple[str, str]]  # (direction, in words), the weightiest first
@@ -106,14 +107,21 @@ def _function_evidence(old: FunctionResult, new: FunctionResult) -> Evidence:
             yield from _figure_evidence("sampled max ULP", old.max_ulp, new.max_ulp, _UNRELATED_SAMPLES)
     if not before or not after or before.results_sha256 == after.results_sha256:
         return
+    # Two methods meet their worst cases on different inputs, so the baseline and the search must agree.
+    searched = [direction for direction, _ in _figure_evidence("", old.max_ulp, new.max_ulp, _SAME_INPUTS)]
+    largest = _figure_evidence("max ULP on the same inputs", before.max_ulp, after.max_ulp, _SAME_INPUTS)
     evidence = [
-        *_figure_evidence("results out of bounds", before.wrong, after.wrong, _SAME_INPUTS),
-        *_figure_evidence("subnormals flushed", before.flushed, after.flushed, _SAME_INPUTS),
+        *(item for item in largest if item[0] in searched and not (old.exhaustive and new.exhaustive)),
+        *_count_evidence("results out of bounds", before.wrong, after.wrong),
+        *_count_evidence("subnormals flushed", before.flushed, after.flushed),
         *_figure_evidence("mean ULP", before.mean_ulp, after.mean_ulp, _SAME_INPUTS),
     ]
-    if not (old.exhaustive and new.exhaustive):
-        evidence[:0] = _figure_evidence("max ULP on the same inputs", before.max_ulp, after.max_ulp, _SAME_INPUTS)
     yield from evidence or [("changed", "other bits, about as accurate")]
+
+
+def _count_evidence(what: str, old: int, new: int) -> Evidence:
+    if abs(new - old) > _SIGMAS * math.sqrt(old + new):  # counts of rare events scatter by their square root
+        yield from _figure_evidence(what, old, new, _SAME_INPUTS)
 
 
 def _kernel_evidence(old: KernelResult, new: KernelResult) -> Evidence:

@@ -2,12 +2,14 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pkgutil import resolve_name
@@ -39,9 +41,20 @@ class _WorkerContext(Context):
         self.connection.send(("save", (str(path), data)))
 
 
+@cache
+def _load(target: str) -> Any:
+    """torch makes a great many lasting objects. Hidden from the garbage collector, they do not slow every pass."""
+    gc.disable()
+    try:
+        return resolve_name(target)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _answer(connection: Connection, target: str, arguments: dict[str, Any], state: dict[str, Any]) -> tuple[str, Any]:
     try:
-        return "return", resolve_name(target)(_WorkerContext(connection=connection, **state), **arguments)
+        return "return", _load(target)(_WorkerContext(connection=connection, **state), **arguments)
     except WorkerSpoiled as error:
         return "spoiled", str(error)
     except UsageError as error:

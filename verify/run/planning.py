@@ -28,16 +28,6 @@ class Plan:
     packages: dict[str, str]  # digests of the installed kernel libraries in use
 
 
-def survey(context: Context, device: str, libdevice: str | None) -> Machine:
-    import torch
-
-    from verify.device import environment, open_device
-
-    opened = open_device(device)
-    gpus = torch.cuda.device_count() if opened.kind == "cuda" else 0
-    return Machine(opened.kind, gpus, environment(opened, context.path(libdevice) if libdevice else None))
-
-
 def plan(context: Context, planners: Planners, device: str, seed: int) -> Plan:
     units = [
         unit

@@ -79,7 +79,7 @@ class LocalPool:
 
 
 def survey_in(worker: Worker, device: str, libdevice: str | None) -> Machine:
-    machine: Machine = worker.call("verify.run.planning:survey", {"device": device, "libdevice": libdevice})
+    machine: Machine = worker.call("verify.run.survey:survey", {"device": device, "libdevice": libdevice})
     return machine
 
 
