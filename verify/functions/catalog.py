@@ -47,7 +47,7 @@ _TL_FUNCTIONS = {
     "erf": (1, _WIDE),
     "exp": (1, _WIDE),
     "exp2": (1, _WIDE),
-    "fdiv": (2, _WIDE + _HALF),
+    "fdiv": (2, _WIDE),
     "floor": (1, _WIDE),
     "fma": (3, _WIDE + _HALF),
     "log": (1, _WIDE),
@@ -72,7 +72,7 @@ _OPERATORS = {
     "neg": ("-x", 1, _NUMBERS),
 }
 # Triton computes these in float32 when their operands are of the listed types.
-_PROMOTED = {"op.div": _HALF + _INTEGERS, "op.mod": _HALF, "tl.fdiv": _HALF}
+_PROMOTED = {"op.div": _HALF + _INTEGERS, "op.mod": _HALF}
 
 
 @dataclass(frozen=True)

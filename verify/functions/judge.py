@@ -136,7 +136,7 @@ class Judge:
         return Judged(inputs, result, exact, expected, error, steps, limit, absolute, distance, kind, fault)
 
     def _excuse_flushed_inputs(self, judged: Judged) -> None:
-        """Find the results that are wrong for their subnormal inputs but right for zeros in their place."""
+        """Find the results that are wrong for their subnormal inputs but right, or only wrongly signed, for zeros."""
         subnormal = np.any([_is_subnormal(x) for x in judged.inputs], axis=0)
         unbounded = np.isinf(judged.limit) & (judged.steps > 0) & (judged.kind != Kind.NAN)
         rows = np.flatnonzero(subnormal & ((judged.fault != Fault.NONE) | unbounded))
@@ -146,6 +146,8 @@ class Judge:
         again = self(zeroed, judged.result[rows])
         # Where there is no bound, only a result that moved nearer shows that the input was flushed.
         nearer = np.isfinite(again.limit) | (again.steps < judged.steps[rows]) | (again.kind == Kind.NAN)
+        other_zero = rows[(again.fault == Fault.SIGNED_ZERO) & (judged.fault[rows] != Fault.NONE)]
+        judged.kind[other_zero], judged.fault[other_zero] = Kind.FLUSHED, Fault.SIGNED_ZERO
         rows = rows[(again.fault == Fault.NONE) & nearer]
         judged.kind[rows] = Kind.FLUSHED
         judged.fault[rows] = np.where(self.may_flush | (judged.fault[rows] == Fault.NONE), Fault.NONE, Fault.FLUSHED)

@@ -7,7 +7,7 @@ ceiling. The harness ships its own in `known.toml`, and users keep theirs in a f
 import math
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,15 +27,21 @@ _SHIPPED = Path(__file__).with_name("known.toml")
 _FAULTS = {spelled(fault): fault for fault in Fault if fault}
 _LABEL = re.compile(r"(.+)\(([\w,]+)\)")
 HASH_DIGITS = 16
-# Each key of an entry, with the type of its value; a list holds strings.
-_KEYS = {
-    "functions": list,
-    "libdevice": list,
-    "kind": str,
-    "region": str,
-    "ceiling": int | float,
-    "example": list,
-    "cause": str,
+_Shape = tuple[str, Callable[[Any], bool]]
+_TEXT: _Shape = "a string that is not empty", lambda value: isinstance(value, str) and value.strip() != ""
+_TEXTS: _Shape = (
+    "a list of one or more strings",
+    lambda value: isinstance(value, list) and value != [] and all(isinstance(each, str) for each in value),
+)
+_KEYS: dict[str, _Shape] = {
+    "functions": _TEXTS,
+    "libdevice": _TEXTS,
+    "ftz": ("true or false", lambda value: isinstance(value, bool)),
+    "kind": _TEXT,
+    "region": _TEXT,
+    "ceiling": ("a positive, finite number", lambda value: type(value) in (int, float) and 0 < value < math.inf),
+    "example": _TEXTS,
+    "cause": _TEXT,
 }
 
 
@@ -43,6 +49,7 @@ _KEYS = {
 class Known:
     functions: tuple[str, ...]  # overloads' labels
     libdevice: tuple[str, ...]  # the start of each build's SHA-256
+    ftz: bool | None  # the setting that it occurs with; None for both
     fault: Fault
     region: Region
     ceiling: float | None  # in the bound's measure; for inaccurate results only
@@ -57,9 +64,9 @@ class Known:
         return [parse_number(text, dtype) for text, dtype in zip(self.example, args, strict=True)]
 
 
-def known_for(overload: Overload, libdevice_sha256: str, own: Iterable[Known] = ()) -> list[Known]:
+def known_for(overload: Overload, libdevice_sha256: str, *, ftz: bool, own: Iterable[Known] = ()) -> list[Known]:
     entries = (entry for entry in (*shipped(), *own) if overload.label in entry.functions)
-    return [entry for entry in entries if libdevice_sha256.startswith(entry.libdevice)]
+    return [entry for entry in entries if libdevice_sha256.startswith(entry.libdevice) and entry.ftz in (None, ftz)]
 
 
 @cache
@@ -95,13 +102,12 @@ def _parse_entry(table: Any) -> Known:
         raise UsageError(f"`kind` is {table['kind']!r}, not one of {', '.join(_FAULTS)}")
     if (ceiling is not None) != (fault == Fault.INACCURATE):
         raise UsageError("an entry has a `ceiling` if and only if its `kind` is inaccurate")
-    if ceiling is not None and not 0 < ceiling < math.inf:
-        raise UsageError("`ceiling` must be positive and finite")
     builds = tuple(digest.strip().lower() for digest in table["libdevice"])
     if not all(re.fullmatch(rf"[0-9a-f]{{{HASH_DIGITS},64}}", digest) for digest in builds):
         raise UsageError(f"`libdevice` must list at least the first {HASH_DIGITS} digits of each file's SHA-256")
     labels = tuple(label.replace(" ", "") for label in table["functions"])
-    entry = Known(labels, builds, fault, Region.parse(table["region"]), ceiling, (*table["example"],), table["cause"])
+    region, example = Region.parse(table["region"]), tuple(table["example"])
+    entry = Known(labels, builds, table.get("ftz"), fault, region, ceiling, example, table["cause"])
     for label in labels:
         _check_fits(entry, label)
     return entry
@@ -112,13 +118,11 @@ def _check_keys(table: Any) -> None:
         raise UsageError("it is not a table")
     if strange := sorted(table.keys() - _KEYS.keys()):
         raise UsageError(f"`{strange[0]}` is not one of the keys {', '.join(_KEYS)}")
-    if missing := sorted(_KEYS.keys() - table.keys() - {"ceiling"}):
+    if missing := sorted(_KEYS.keys() - table.keys() - {"ceiling", "ftz"}):
         raise UsageError(f"`{missing[0]}` is missing")
     for key, value in table.items():
-        wanted: Any = _KEYS[key]
-        fits = isinstance(value, wanted) and not isinstance(value, bool) and value not in ("", [])
-        if not fits or (wanted is list and not all(isinstance(each, str) for each in value)):
-            shape = {list: "a list of one or more strings", str: "a string that is not empty"}.get(wanted, "a number")
+        shape, fits = _KEYS[key]
+        if not fits(value):
             raise UsageError(f"`{key}` must be {shape}")
 
 

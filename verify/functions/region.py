@@ -1,5 +1,6 @@
 """Boxes of inputs, written as people write them: `-36 <= x <= -1 and 0x1p-20 <= |y| <= inf`."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -12,16 +13,19 @@ from verify.functions.references.reference import Inputs
 
 EVERYWHERE = "everywhere"
 _RANGE = re.compile(rf"(\S+?)\s*<=\s*(\|?)\s*([{''.join(PARAMETERS)}])\s*\2\s*<=\s*(\S+)")
+_IS_NAN = re.compile(rf"([{''.join(PARAMETERS)}])\s+is\s+(?i:nan)")
 
 
 @dataclass(frozen=True)
 class Range:
     argument: int
-    low: float
+    low: float  # both ends are NaN for `x is nan`
     high: float
     either_sign: bool = False
 
     def __str__(self) -> str:
+        if math.isnan(self.low):
+            return f"{PARAMETERS[self.argument]} is nan"
         bar = "|" if self.either_sign else ""
         return f"{_number_text(self.low)} <= {bar}{PARAMETERS[self.argument]}{bar} <= {_number_text(self.high)}"
 
@@ -47,11 +51,13 @@ class Region:
             with np.errstate(invalid="ignore"):
                 values = inputs[each.argument].astype(np.float64)
             values = np.abs(values) if each.either_sign else values
-            inside &= (values >= each.low) & (values <= each.high)
+            inside &= np.isnan(values) if math.isnan(each.low) else (values >= each.low) & (values <= each.high)
         return inside
 
 
 def _parse_range(text: str) -> Range:
+    if match := _IS_NAN.fullmatch(text):
+        return Range(PARAMETERS.index(match[1]), math.nan, math.nan)
     if match := _RANGE.fullmatch(text):
         low, bar, parameter, high = match.groups()
         try:
@@ -61,7 +67,9 @@ def _parse_range(text: str) -> Range:
         if parsed.low <= parsed.high:
             return parsed
         raise UsageError(f"the range {text!r} is empty")
-    raise UsageError(f"{text!r} is no range; write `-36 <= x <= -1`, `0 <= |y| <= 0x1p-126` or `{EVERYWHERE}`")
+    raise UsageError(
+        f"{text!r} is no range; write `-36 <= x <= -1`, `0 <= |y| <= 0x1p-126`, `x is nan` or `{EVERYWHERE}`"
+    )
 
 
 def _number(text: str) -> float:

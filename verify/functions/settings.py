@@ -81,4 +81,4 @@ def subject_for(context: Context, name: str, args: Sequence[str], settings: Sett
         program, bound = Program.of(overload, device, build), bound_for(overload)
     own = load_known(context.path(settings.known)) if settings.known else []
     judge = Judge(overload, reference, bound, may_flush(overload, build.ftz))
-    return Subject(program, judge, known_for(overload, build.sha256, own))
+    return Subject(program, judge, known_for(overload, build.sha256, ftz=build.ftz, own=own))

@@ -1,9 +1,12 @@
 # mypy: ignore-errors
-"""The fused kernel of the exhaustive sweep: it makes the inputs, evaluates, compares and reduces.
+"""The fused kernels of the exhaustive sweep: each makes the inputs, evaluates, compares and reduces.
 
 One program screens one block of consecutive bit patterns by the rules of `judge.py`, and writes a few counts and
 maxima. The inputs of a block share a sign, a binade and a kind, and the host gives it the block's strictest limit.
 A thread counts in 8-bit fields of one register, which its 128 inputs cannot overflow.
+
+Nearly all blocks are plain: far from any threshold and free of faults. `glance` shows that at a third of the cost,
+and only the others get the full rules.
 """
 
 import triton
@@ -121,29 +124,70 @@ def _store_counts(words, packed):
         tl.store(words + half, tl.sum((pairs | pairs << 8) & 0x00FF00FF00FF00FF))
 
 
-@triton.jit(do_not_specialize=["first", "results_given"])
-def screen(
+@triton.jit
+def _bin_of(error):
+    """The bins end at powers of two from 1/4 on, so the exponent of the float just below the error picks one."""
+    below = error.to(tl.int32, bitcast=True) - (1 + (124 << 23))
+    return tl.minimum(tl.maximum(below >> 23, 0), 7)
+
+
+@triton.jit
+def _evaluate(bits, place, given, FUNCTION: tl.constexpr, REFERENCE: tl.constexpr, SOURCE: tl.constexpr):
+    """The result and the true value. Where FUNCTION or REFERENCE is None, torch has left them in `given`."""
+    x = bits.to(SOURCE, bitcast=True)
+    result = tl.load(given[0] + place) if FUNCTION is None else FUNCTION(x).to(given[0].dtype.element_ty)
+    return result, tl.load(given[1] + place) if REFERENCE is None else REFERENCE(x.to(tl.float64), bits.to(tl.int64))
+
+
+@triton.jit
+def glance(counts, figures, blocks, given, FUNCTION: tl.constexpr, REFERENCE: tl.constexpr, SOURCE: tl.constexpr):
+    """For float32 results rounded to nearest: the figures of a plain block, and the range that shows it to be one."""
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.load(blocks + row).to(tl.uint32) * BLOCK + tl.arange(0, LANES)
+    histogram, zeros, none = tl.zeros([LANES], tl.uint64), tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.uint32)
+    error_sum, worst, max_steps, misrounded, least, most = zeros, zeros, none, none, ~none, none
+    for start in tl.range(0, BLOCK, LANES, loop_unroll_factor=4):
+        place = row * BLOCK + start + tl.arange(0, LANES)
+        result, true = _evaluate((first + start).to(tl.uint32), place, given, FUNCTION, REFERENCE, SOURCE)
+        got, wanted = _bits_of(result), _bits_of(true.to(tl.float32))
+        exponent = _bits_of(true) & (0x7FF << 52)
+        scale = (((2046 + 23) << 52) - exponent).to(tl.float64, bitcast=True)  # 1 / ulp(true)
+        error = tl.abs(((result.to(tl.float64) - true) * scale).to(tl.float32))
+        steps = tl.abs((got - wanted).to(tl.int32)).to(tl.uint32)
+        error_sum += error
+        misrounded += tl.minimum(steps, 1)
+        histogram += _one_in(_bin_of(error))
+        worst, max_steps = tl.maximum(worst, error), tl.maximum(max_steps, steps)
+        least, most = tl.minimum(least, tl.minimum(wanted << 1, got << 1)), tl.maximum(most, wanted << 1)
+
+    words, figures = counts + row * (COUNTS // 4), figures + row * FIGURES
+    _store_counts(words + 4, histogram)
+    tl.store(words, (tl.min(least) >> 1).to(tl.int64) | (tl.max(most) >> 1).to(tl.int64) << 32)
+    tl.store(words + 7, tl.sum(misrounded).to(tl.int64) << 16)
+    tl.store(figures, tl.sum(error_sum))
+    tl.store(figures + 1, tl.max(worst))
+    tl.store(figures + 2, tl.max(max_steps).to(tl.float32))
+
+
+@triton.jit
+def scrutinise(
     counts,
     figures,
     blocks,
-    limits,
-    input_kinds,
-    zero_results,
-    given_results,
-    given_values,
-    first,
-    results_given,
+    given,
     FUNCTION: tl.constexpr,
     REFERENCE: tl.constexpr,
     SOURCE: tl.constexpr,
     FORMAT: tl.constexpr,
+    limits,
+    input_kinds,
+    zero_results,
 ):
-    """Screen `blocks[first:]`. A negative limit is absolute.
+    """The full rules. A negative limit is absolute.
 
-    With `results_given`, results are read from memory instead of from FUNCTION; with no REFERENCE, so are the true
-    values. `zero_results` holds the result's bits for +0 and -0, or -1 where that result is wrong.
+    `zero_results` holds the result's bits for +0 and -0, or -1 where that result is wrong.
     """
-    row = first + tl.program_id(0)
+    row = tl.program_id(0).to(tl.int64)
     block = tl.load(blocks + row)
     limit, input_kind = tl.load(limits + row), tl.load(input_kinds + row)
     absolute, limit = limit < 0, tl.abs(limit)
@@ -154,24 +198,21 @@ def screen(
     error_sum, worst, max_steps, worst_subnormal, worst_breach = zeros, zeros, zeros, zeros, zeros
     for start in range(0, BLOCK, LANES):
         offsets = start + tl.arange(0, LANES)
-        place = tl.program_id(0).to(tl.int64) * BLOCK + offsets
         bits = (block.to(tl.uint32) * BLOCK + offsets).to(tl.uint32)
-        x = bits.to(SOURCE, bitcast=True)
-        if results_given:
-            result = tl.load(given_results + place)
-        else:
-            result = FUNCTION(x).to(given_results.dtype.element_ty)
-        true = tl.load(given_values + place) if REFERENCE is None else REFERENCE(x.to(tl.float64), bits.to(tl.int64))
-
+        result, true = _evaluate(bits, row * BLOCK + offsets, given, FUNCTION, REFERENCE, SOURCE)
         if FORMAT.precision:
             kind, fault, error, steps, distance = _judge_rounded(result, true, limit, absolute, input_kind, FORMAT)
         else:
             kind, fault, error, steps, distance = _judge_equal(result, true, input_kind)
         if input_kind == _SUBNORMAL:
             doubted = (fault != 0) | ((limit == _INFINITY) & (steps > 0) & (kind != _NAN))
-            as_zero = doubted & (_bits_of(result).to(tl.int64) == at_zero)
+            changed_bits = _bits_of(result).to(tl.int64) ^ at_zero
+            as_zero = doubted & (changed_bits == 0)
             kind = tl.where(as_zero, _FLUSHED, kind)
             fault = tl.where(as_zero & (fault != 0), 0 if FORMAT.may_flush else _NOT_TO_FLUSH, fault)
+            if FORMAT.precision and FORMAT.signed_zeros:
+                as_other_zero = (fault != 0) & (changed_bits == 1 << 31) & (at_zero & 0x7FFFFFFF == 0)
+                kind, fault = tl.where(as_other_zero, _FLUSHED, kind), tl.where(as_other_zero, _SIGNED_ZERO, fault)
 
         ordinary = kind == _ORDINARY
         worst_subnormal = tl.maximum(worst_subnormal, tl.where(kind == _SUBNORMAL, error, 0.0))
@@ -179,20 +220,17 @@ def screen(
         error, steps = tl.where(ordinary, error, 0.0), tl.where(ordinary, steps, 0.0)
         error_sum += error
         worst, max_steps = tl.maximum(worst, error), tl.maximum(max_steps, steps)
-        # The bins end at powers of two from 1/4 on, so the exponent of the float just below the error picks one.
-        exponent = (error.to(tl.int32, bitcast=True) - 1) >> 23
-        histogram += _one_in(tl.minimum(tl.maximum(exponent - 124, 0), 7))
+        histogram += _one_in(_bin_of(error))
         one_of_kind = _one_in(kind)
         kinds += one_of_kind
         wrong += tl.where(fault != 0, one_of_kind, 0)
         faults += _one_in(fault) + ((steps != 0).to(tl.uint64) << 40)
 
-    words = counts + row.to(tl.int64) * (COUNTS // 4)
+    words, figures = counts + row * (COUNTS // 4), figures + row * FIGURES
     _store_counts(words, kinds)
     _store_counts(words + 2, wrong)
     _store_counts(words + 4, histogram)
     _store_counts(words + 6, faults)
-    figures += row * FIGURES
     tl.store(figures, tl.sum(error_sum))
     tl.store(figures + 1, tl.max(worst))
     tl.store(figures + 2, tl.max(max_steps))

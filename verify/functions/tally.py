@@ -66,7 +66,7 @@ class Tally:
         limits = np.where(judged.absolute[ordinary], np.inf, judged.limit[ordinary])
         self.add_binades(judged.inputs[self.plotted][ordinary], errors, limits)
         self.worst = _leaders(self.worst, judged, _ordinary_error, _LEADERS)
-        self.nearest = _leaders(self.nearest, judged, _share_of_bound, _LEADERS)
+        self.nearest = _leaders(self.nearest, judged, self._share_of_allowance, _LEADERS)
         counts = np.bincount(judged.kind, minlength=len(Kind))
         for kind in (Kind(code) for code in np.flatnonzero(counts[1:]) + 1):
             of_kind = judged[np.flatnonzero(judged.kind == kind)]
@@ -84,6 +84,16 @@ class Tally:
         cells = (fraction < 0) * _EXPONENTS + np.where(fraction == 0, 0, exponent - 1) - LOWEST_EXPONENT
         np.maximum.at(self.binade_errors.ravel(), cells, errors)
         np.maximum.at(self.binade_limits.ravel(), cells, np.where(np.isfinite(limits), limits, -1))
+
+    def _share_of_allowance(self, judged: Judged) -> np.ndarray:
+        """Of the bound, or of a known deviation's ceiling, so that the search goes after what is not yet known."""
+        allowed = judged.limit
+        for entry in (each for each in self.known if each.ceiling):
+            allowed = np.where(entry.region.contains(judged.inputs), np.maximum(allowed, entry.ceiling or 0), allowed)
+        with np.errstate(all="ignore"):
+            share = np.where(judged.absolute, judged.distance / allowed, judged.error / (allowed + 0.5))
+        measurable = np.isin(judged.fault, (Fault.NONE, Fault.INACCURATE)) & (judged.kind != Kind.FLUSHED)
+        return np.where(measurable & np.isfinite(share) & (share > 0), share, -1)
 
     def _add_faults(self, faulty: Judged, counted: bool) -> None:
         if counted:
@@ -105,12 +115,6 @@ class Tally:
 
 def _ordinary_error(judged: Judged) -> np.ndarray:
     return np.where(judged.kind == Kind.ORDINARY, judged.error, -1)
-
-
-def _share_of_bound(judged: Judged) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        share = np.where(judged.absolute, judged.distance / judged.limit, judged.error / (judged.limit + 0.5))
-    return np.where(np.isfinite(share) & (share > 0) & (judged.kind != Kind.FLUSHED), share, -1)
 
 
 def _seriousness(judged: Judged) -> np.ndarray:
