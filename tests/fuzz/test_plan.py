@@ -33,7 +33,7 @@ def faulty(x):
 
 @verify.kernel(reference=reference, signature="m n -> m n", dtypes=["float32", "float16"], examples=8)
 def deadly(x):
-    if len(x) == 3 and x.shape[1] > 2000:
+    if 2049 < max(x.shape) < 3000:
         os._exit(9)
     return plain(x)
 """

@@ -65,6 +65,10 @@ class Campaign:
         self.stopped = context.last_try
 
     def run(self) -> KernelResult:
+        with self.device.activate():  # entering it once makes every later entry cheap
+            return self._run()
+
+    def _run(self) -> KernelResult:
         earlier = Evidence(self.contract.waive)
         with suppress(_Stop):
             for name, case in self.store.failures() if self.store else ():

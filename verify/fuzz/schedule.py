@@ -6,6 +6,7 @@ only on the contract, the seed and `i`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 
 from hypothesis import strategies as st
@@ -13,10 +14,10 @@ from hypothesis import strategies as st
 from verify.fuzz.contract import DEFAULT_EXAMPLES, Dim
 from verify.fuzz.inputs.case import Argument, Case, Launching, make_argument
 from verify.fuzz.inputs.domain import Domain
-from verify.fuzz.inputs.drawing import draw_seeded
-from verify.fuzz.inputs.dtypes import FLOATS
+from verify.fuzz.inputs.drawing import Draw, draw_seeded, pick
+from verify.fuzz.inputs.dtypes import DIFFERENTIABLE, FLOATS, dtype_name
 from verify.fuzz.inputs.layouts import CONTIGUOUS, EXPANDED, FAR, FAR_COLUMNS, FAR_ROWS, LAYOUTS, VARIANTS, Layout
-from verify.fuzz.inputs.shapes import PRIMES, SHAPES, dimensions, drawn_sizes
+from verify.fuzz.inputs.shapes import PRIMES, SHAPES, dimensions, draw_sizes
 from verify.fuzz.inputs.signature import ANY_RANK, Sizes, expand, names_in, size_of
 from verify.fuzz.inputs.values import NORMAL, VALUES, Fill
 from verify.fuzz.survey import Survey
@@ -24,7 +25,6 @@ from verify.fuzz.survey import Survey
 MIXED = "mixed"  # each operand draws its own layout
 _MIXABLE = [layout for layout in LAYOUTS if layout != EXPANDED]  # an expanded axis would wipe out the values' pattern
 _SEEDS = st.integers(0, 2**32 - 1)
-_VARIANTS = st.integers(0, VARIANTS - 1)
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Aim:
     dtype: str | None = None  # by default the main one
     alone: bool = False  # only one operand gets the values; the others are normal
     operand: str | None = None  # which one; by default the first, for a mask, or else any
+    variant: int | None = None  # of the layout
+    gradients: str = "all"  # which operands ask for one: "all", "some" or "none"
     config: int | None = None
 
 
@@ -98,22 +100,25 @@ _NARROW = [
     Aim(values="landmarks"),
 ]
 _LAYOUTS = [
-    Aim(layout="transposed"),
+    Aim(layout="transposed", variant=0),
     Aim("tiles"),
     Aim(layout="sliced"),
     Aim("aligned", layout=CONTIGUOUS, specialised=True),
-    Aim(layout="stepped"),
+    Aim(layout="stepped", variant=0),
     Aim("ones", specialised=True),
-    Aim(layout=EXPANDED),
+    Aim(layout=EXPANDED, variant=0),
+    Aim(gradients="none"),
     Aim(layout=FAR_ROWS),
     Aim("aligned ragged", layout="offset", specialised=True),
     Aim("tiny"),
-    Aim("aligned ragged", layout="sliced", specialised=True),
+    Aim("aligned ragged", layout="sliced", variant=1, specialised=True),
     Aim("many tiles", layout=CONTIGUOUS),
     Aim("block"),
-    Aim("tiles", layout="transposed"),
+    Aim("tiles", layout="transposed", variant=1),
     Aim("before a block"),
-    Aim(layout=EXPANDED, alone=True),
+    Aim(layout=EXPANDED, variant=1, alone=True),
+    Aim(gradients="some"),
+    Aim(layout=EXPANDED, variant=2),
     Aim(layout=FAR_COLUMNS),
 ]
 _EACH_DIMENSION = [
@@ -122,8 +127,10 @@ _EACH_DIMENSION = [
     Aim("one", layout=CONTIGUOUS, specialised=True),
     Aim("huge", "spike", 1e5),
 ]
-_COMMON_SHAPES = [name for name in SHAPES if name not in ("huge", "vast", "limit", "many tiles", "longer")]
-_MORE_SHAPES = ["short", "tiles", "any size", "long"]
+_USUAL_SHAPES = ["short", "short", "tiles", "long"]
+_COSTLY_SHAPES = ["huge", "longer", "many tiles"]
+_CHEAP_SHAPES = [name for name in SHAPES if name not in (*_COSTLY_SHAPES, "vast", "limit")]
+_ALL_SHAPES = (_CHEAP_SHAPES + [*_USUAL_SHAPES, "any size"] * 3) * 4 + _COSTLY_SHAPES
 _EXTRA_SHAPES = ("tiles", "long")  # on which each autotune config gets its turn
 _LARGEST_LIMIT = 2**18
 
@@ -138,12 +145,16 @@ class Schedule:
 
     def case(self, index: int) -> Case:
         """Raises Undrawable if the contract leaves no example for this aim."""
-        aim = st.just(self.aims[index]) if index < len(self.aims) else self._any_aim(index)
-        return draw_seeded(aim.flatmap(lambda drawn: _cases(self, drawn, index)), f"{self.seed}/{index}")
+
+        def draw_case(draw: Draw) -> Case:
+            aim = self.aims[index] if index < len(self.aims) else self._any_aim(draw, index)
+            return self._draw_case(draw, aim, index)
+
+        return draw_seeded(draw_case, f"{self.seed}/{index}")
 
     def config_cases(self, config: int) -> list[Case]:
         aims = [Aim(shape, config=config) for shape in _EXTRA_SHAPES]
-        return [draw_seeded(_cases(self, aim, turn), f"{self.seed}/{aim}") for turn, aim in enumerate(aims)]
+        return [draw_seeded(partial(self._draw_case, aim=aim, index=config), f"{self.seed}/{aim}") for aim in aims]
 
     def _table(self) -> list[Aim]:
         domain = self.domain
@@ -170,25 +181,60 @@ class Schedule:
             [_SHORT[1:], _LONG, narrow[len(others) :], _LAYOUTS, each_dimension, list(map(Aim, PRIMES))]
         )
 
-    def _any_aim(self, index: int) -> st.SearchStrategy[Aim]:
+    def _any_aim(self, draw: Draw, index: int) -> Aim:
         """Until the default count is reached, new shapes and specialisations are kept few: each is a compile."""
         thorough = index >= DEFAULT_EXAMPLES
-        shapes = (
-            [*_COMMON_SHAPES, *_MORE_SHAPES * 4] * 4 + ["huge", "longer", "many tiles"]
-            if thorough
-            else ["short", "short", "tiles", "long"]
-        )
         foci = dimensions(self.domain, self.domain.ranks[0])
-        return st.builds(
-            Aim,
-            shape=st.sampled_from(shapes),
-            values=st.sampled_from([*VALUES, *[NORMAL] * 6]),
-            layout=st.sampled_from([*LAYOUTS, *[MIXED] * 6]),
-            specialised=st.sampled_from([False] * 9 + [thorough]),
-            focus=st.sampled_from([*foci, *[None] * max(len(foci), 1)]),
-            dtype=st.sampled_from([self.main_dtype, *self.domain.dtypes]),
-            alone=st.booleans(),
+        return Aim(
+            shape=pick(draw, _ALL_SHAPES if thorough else _USUAL_SHAPES),
+            values=pick(draw, [*VALUES, *[NORMAL] * 6]),
+            layout=pick(draw, [*LAYOUTS, *[MIXED] * 6]),
+            specialised=pick(draw, [False] * 9 + [thorough]),
+            focus=pick(draw, [*foci, *[None] * max(len(foci), 1)]),
+            dtype=pick(draw, [self.main_dtype, *self.domain.dtypes]),
+            alone=pick(draw, [False, True]),
+            gradients=pick(draw, ["all"] * 4 + ["some", "none"]),
         )
+
+    def _draw_case(self, draw: Draw, aim: Aim, index: int) -> Case:
+        domain = self.domain
+        ranks = [rank for rank in domain.ranks if aim.focus is None or aim.focus in dimensions(domain, rank)]
+        rank = pick(draw, ranks[:1] if aim.shape == "ones" else [rank for rank in ranks if rank] or ranks)
+        focus = aim.focus or self._draw_focus(draw, aim, rank)
+        sizes = draw_sizes(draw, domain, aim.shape, focus, rank, self.survey.growth)
+        dtype = aim.dtype or self.main_dtype
+        arguments = _draw_arguments(draw, domain, aim, sizes, dtype, focus)
+        for name, argument in arguments.items():
+            able = self.gradients and domain.operands[name].grad and dtype_name(argument.data.dtype) in DIFFERENTIABLE
+            wanted = pick(draw, [False, True]) if aim.gradients == "some" else aim.gradients == "all"
+            arguments[name] = replace(argument, requires_grad=able and wanted)
+        seed = draw(_SEEDS)
+        incoming = aim.layout if aim.layout in LAYOUTS else _MIXABLE[index % len(_MIXABLE)]
+        varies = dtype == self.main_dtype or aim.specialised  # each config in each dtype is a compile
+        config = aim.config if aim.config is not None else index if varies else domain.dtypes.index(dtype)
+        return Case(
+            dtype,
+            sizes,
+            arguments,
+            domain.draw_params(sizes, seed),
+            seed,
+            Layout(incoming, _draw_variant(draw, aim)),
+            Launching(aim.specialised, config, tuning=index % 4 == 3),
+        )
+
+    def _draw_focus(self, draw: Draw, aim: Aim, rank: int) -> str | None:
+        """A dimension along which elements act on each other, or else most often the last of the first operand."""
+        domain = self.domain
+        sizes = dict.fromkeys(dimensions(domain, rank), 0)
+        axes = [axis for operand in domain.signature.inputs for axis in reversed(expand(operand, sizes))]
+        names = [name for axis in axes for name in names_in(axis)]
+        if not names:
+            return None
+        if aim.shape == "many tiles":  # grouped launch orders go wrong along the rows of tiles
+            return names[min(1, len(names) - 1)]
+        free = [name for name in dict.fromkeys(names) if not domain.dims.get(name, Dim()).among] or names
+        coupled = [name for name in self.survey.coupled if name in free]
+        return pick(draw, coupled or [*free[:1] * len(free), *free])
 
 
 def _interleaved(groups: Sequence[Sequence[Aim]]) -> list[Aim]:
@@ -197,80 +243,32 @@ def _interleaved(groups: Sequence[Sequence[Aim]]) -> list[Aim]:
     return [aim for _, aim in sorted(spread, key=lambda pair: pair[0])]
 
 
-@st.composite
-def _cases(draw: st.DrawFn, schedule: Schedule, aim: Aim, index: int) -> Case:
-    domain = schedule.domain
-    ranks = [rank for rank in domain.ranks if aim.focus is None or aim.focus in dimensions(domain, rank)]
-    rank = draw(st.sampled_from(ranks[:1] if aim.shape == "ones" else [rank for rank in ranks if rank] or ranks))
-    focus = aim.focus or _focus(draw, schedule, aim, rank)
-    sizes = draw(drawn_sizes(domain, aim.shape, focus, rank, schedule.survey.growth).filter(lambda s: s is not None))
-    assert sizes is not None
-    dtype = aim.dtype or schedule.main_dtype
-    arguments = draw(drawn_arguments(domain, aim, sizes, dtype, focus))
-    # Most examples ask for every gradient, some for only a few, and some run as inference does.
-    wants = draw(st.sampled_from(["all"] * 4 + ["some", "none"])) if index else "all"
-    for name, argument in arguments.items():
-        able = schedule.gradients and domain.operands[name].grad and argument.data.is_floating_point()
-        if able and argument.data.element_size() > 1 and (wants == "all" or (wants == "some" and draw(st.booleans()))):
-            arguments[name] = replace(argument, requires_grad=True)
-    seed = draw(_SEEDS)
-    incoming = CONTIGUOUS if aim.specialised or not index else LAYOUTS[index % len(LAYOUTS)]
-    varies = dtype == schedule.main_dtype or aim.specialised  # each config in each dtype is a compile
-    config = aim.config if aim.config is not None else index if varies else domain.dtypes.index(dtype)
-    return Case(
-        dtype,
-        sizes,
-        arguments,
-        draw_seeded(domain.param_strategy(sizes), seed),
-        seed,
-        Layout(incoming, draw(_VARIANTS)),
-        Launching(aim.specialised, config, tuning=index % 4 == 3),
-    )
+def _draw_variant(draw: Draw, aim: Aim) -> int:
+    return pick(draw, range(VARIANTS)) if aim.variant is None else aim.variant
 
 
-def _focus(draw: st.DrawFn, schedule: Schedule, aim: Aim, rank: int) -> str | None:
-    """A dimension along which elements act on each other, or else the last of the first operand."""
-    domain = schedule.domain
-    sizes = dict.fromkeys(dimensions(domain, rank), 0)
-    axes = [
-        name for operand in domain.signature.inputs for axis in expand(operand, sizes)[::-1] for name in names_in(axis)
-    ]
-    if not axes:
-        return None
-    if aim.shape == "many tiles":  # grouped launch orders go wrong along the rows of tiles
-        return axes[min(1, len(axes) - 1)]
-    free = [name for name in dict.fromkeys(axes) if not domain.dims.get(name, Dim()).among] or axes
-    coupled = [name for name in schedule.survey.coupled if name in free]
-    return draw(st.sampled_from(coupled or [*free[:1] * len(free), *free]))
-
-
-@st.composite
-def drawn_arguments(
-    draw: st.DrawFn, domain: Domain, aim: Aim, sizes: Sizes, dtype: str, focus: str | None
+def _draw_arguments(
+    draw: Draw, domain: Domain, aim: Aim, sizes: Sizes, dtype: str, focus: str | None
 ) -> dict[str, Argument]:
-    names = list(domain.operands)
-    floats = [name for name in names if set(domain.operands[name].dtype or [dtype]) & set(FLOATS)] or names
-    chosen = names
+    chosen = names = list(domain.operands)
     if aim.alone:
-        chosen = [aim.operand or draw(st.sampled_from(floats[:1] + ([] if VALUES[aim.values].masks else floats)))]
-    scale = draw(st.sampled_from(VALUES[aim.values].scales)) if aim.scale is None else aim.scale
-    variant = draw(_VARIANTS)
+        floats = [name for name in names if set(domain.operands[name].dtype or [dtype]) & set(FLOATS)] or names
+        chosen = [aim.operand or pick(draw, floats[:1] + ([] if VALUES[aim.values].masks else floats))]
+    scale = pick(draw, VALUES[aim.values].scales) if aim.scale is None else aim.scale
     arguments = {}
     for name, axes in zip(names, domain.signature.inputs, strict=True):
         along = [at for at, axis in enumerate(expand(axes, sizes)) if focus in names_in(axis)]
         values = (aim.values, scale) if name in chosen else (NORMAL, 1.0)
         fill = Fill(*values, seed=draw(_SEEDS), axis=along[-1] if along else -1)
         allowed = domain.layouts(name)
-        if aim.layout in FAR:
-            layout = aim.layout if _may_be_far(domain, name, aim.layout, axes, sizes) else allowed[0]
-        elif aim.layout in allowed and (name in chosen or aim.values != NORMAL):
+        far = aim.layout in FAR and _may_be_far(domain, name, aim.layout, axes, sizes)
+        if far or (aim.layout in allowed and name in chosen):
             layout = aim.layout
         else:
             mixable = [layout for layout in allowed if layout in _MIXABLE and aim.layout == MIXED] or allowed[:1]
-            layout = draw(st.sampled_from(mixable[:1] + mixable))
-        own_variant = variant if aim.specialised else draw(_VARIANTS)
-        own_dtype = draw(st.sampled_from(domain.operands[name].dtype or [dtype]))
-        arguments[name] = make_argument(domain, name, sizes, own_dtype, fill, Layout(layout, own_variant))
+            layout = pick(draw, [mixable[0], *mixable])
+        own_dtype = pick(draw, domain.operands[name].dtype or [dtype])
+        arguments[name] = make_argument(domain, name, sizes, own_dtype, fill, Layout(layout, _draw_variant(draw, aim)))
     return arguments
 
 

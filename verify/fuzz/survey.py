@@ -17,7 +17,6 @@ from verify.fuzz.checks.calling import results_of, run_on_copies
 from verify.fuzz.checks.memory import PlainDispatchMode
 from verify.fuzz.inputs.case import make_argument
 from verify.fuzz.inputs.domain import Domain
-from verify.fuzz.inputs.drawing import draw_seeded
 from verify.fuzz.inputs.dtypes import bits, differences
 from verify.fuzz.inputs.layouts import Layout
 from verify.fuzz.inputs.shapes import Growth, project, smallest_sizes
@@ -53,7 +52,7 @@ def survey(reference: Callable[..., Any] | None, domain: Domain) -> Survey:
     overwritten, coupled, growth = [], [], {}
     with _ignoring_reference_errors():
         tensors = _operands(domain, sizes, seed=0)
-        _, after = run_on_copies(reference, tensors, _params(domain, sizes))
+        _, after = run_on_copies(reference, tensors, domain.draw_params(sizes, 0))
         overwritten = [name for name, tensor in zip(domain.operands, after, strict=True) if tensor._version]
     results = results_of(reference, domain.with_inplace(overwritten))
     for name in dimension_names(domain.signature.inputs):
@@ -68,10 +67,6 @@ def survey(reference: Callable[..., Any] | None, domain: Domain) -> Survey:
 
 def _ignoring_reference_errors() -> suppress:
     return suppress(Exception)
-
-
-def _params(domain: Domain, sizes: dict[str, int]) -> dict[str, Any]:
-    return draw_seeded(domain.param_strategy(sizes), 0)
 
 
 def _operands(domain: Domain, sizes: dict[str, int], seed: int) -> list[torch.Tensor]:
@@ -92,7 +87,9 @@ def _is_coupled(results: Callable[..., list[Any]], domain: Domain, sizes: dict[s
         if name in axes:
             axis = expand(axes, sizes).index(name)
             bits(tensor).select(axis, middle).copy_(bits(other).select(axis, middle))
-    before, after = (run_on_copies(results, operands, _params(domain, sizes))[0] for operands in (tensors, changed))
+    before, after = (
+        run_on_copies(results, operands, domain.draw_params(sizes, 0))[0] for operands in (tensors, changed)
+    )
     return any(
         differences(old, new).index_fill(axes.index(name), torch.tensor(middle), False).any()
         for old, new, axes in zip(before, after, outputs, strict=True)
@@ -106,7 +103,7 @@ def _growth(reference: Callable[..., Any], domain: Domain, name: str) -> Growth:
         sizes = project(domain, base | {name: max(size, base[name] * size // 64)})
         if sizes is None:
             raise UsageError(f"{name} cannot grow")
-        tensors, params = _operands(domain, sizes, seed=0), _params(domain, sizes)
+        tensors, params = _operands(domain, sizes, seed=0), domain.draw_params(sizes, 0)
         with _Meter() as meter:
             run_on_copies(reference, tensors, params)
         points.append((sizes[name], meter))

@@ -25,7 +25,7 @@ from verify.fuzz.inputs.dtypes import differences
 from verify.fuzz.inputs.layouts import FAR, FAR_ROWS, Layout
 from verify.fuzz.oracle import Judgement
 
-_ONCE_ABOVE = 2**16  # elements; a larger example that passes is not run a second time
+_ONCE_ABOVE = 2**15  # elements; a larger example that passes is not run a second time
 _NO_BACKWARD = ("must implement either the backward or vjp", "no autograd formula was registered")
 _ONLY_THE_CPU_DEVICE_SEES = ("out-of-bounds", "misaligned", "race", "nondeterministic")
 

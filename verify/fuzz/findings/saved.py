@@ -19,7 +19,6 @@ from verify.fuzz.contract import Close, Contract, Dim, Operand, Ulp
 from verify.fuzz.findings.locating import locator_of
 from verify.fuzz.inputs.case import Argument, Case, Launching
 from verify.fuzz.inputs.domain import Domain
-from verify.fuzz.inputs.drawing import draw_seeded
 from verify.fuzz.inputs.dtypes import bits, dtype_name
 from verify.fuzz.inputs.layouts import Layout
 from verify.fuzz.inputs.signature import dimension_names, parse_signature
@@ -72,7 +71,7 @@ class SavedCase:
             name: Argument(data, data, Fill(saved.values), saved.layout, saved.requires_grad)
             for name, saved, data in zip(domain.operands, header.operands, self.tensors, strict=True)
         }
-        params = draw_seeded(domain.param_strategy(header.sizes), header.seed)
+        params = domain.draw_params(header.sizes, header.seed)
         params |= {name: _restored(value) for name, value in header.params.items() if name in params}
         return Case(header.dtype, header.sizes, arguments, params, header.seed, header.incoming, header.launching)
 

@@ -12,8 +12,8 @@ import torch
 
 from verify.fuzz.inputs.case import Case, refilled, resized, with_values
 from verify.fuzz.inputs.domain import Domain
-from verify.fuzz.inputs.drawing import Undrawable, draw_seeded
-from verify.fuzz.inputs.dtypes import FLOATS, differences, dtype_name
+from verify.fuzz.inputs.drawing import Undrawable
+from verify.fuzz.inputs.dtypes import DIFFERENTIABLE, FLOATS, differences, dtype_name
 from verify.fuzz.inputs.layouts import Layout
 from verify.fuzz.inputs.shapes import project
 from verify.fuzz.inputs.signature import ANY_RANK
@@ -107,7 +107,7 @@ class Shrinker:
 
     def _params(self) -> None:
         with suppress(Undrawable):
-            for name, value in draw_seeded(self.domain.param_strategy(self.case.sizes), None).items():
+            for name, value in self.domain.draw_params(self.case.sizes, seed=None).items():
                 if repr(value) != repr(self.case.params[name]):
                     self._take(replace(self.case, params=self.case.params | {name: value}))
 
@@ -142,7 +142,7 @@ def with_dtype(domain: Domain, case: Case, dtype: str) -> Case:
                 result = refilled(domain, result, name, argument.fill, dtype)
             else:
                 result = replace(result, arguments=result.arguments | {name: with_values(domain, name, argument, cast)})
-            if dtype not in FLOATS[:4]:
+            if dtype not in DIFFERENTIABLE:
                 result = result.with_arguments(name, requires_grad=False)
     return result
 

@@ -7,7 +7,6 @@ import torch
 
 from verify.errors import UsageError
 from verify.fuzz.inputs.domain import Domain
-from verify.fuzz.inputs.drawing import draw_seeded
 from verify.fuzz.inputs.dtypes import bits, dtype_name
 from verify.fuzz.inputs.layouts import FAR, Layout
 from verify.fuzz.inputs.signature import Sizes, expand
@@ -116,7 +115,7 @@ def resized(domain: Domain, case: Case, sizes: dict[str, int], starts: Sizes | N
     """
     params = case.params
     if domain.depends_on_sizes:
-        params = draw_seeded(domain.param_strategy(sizes), case.seed)
+        params = domain.draw_params(sizes, case.seed)
     result = replace(case, sizes=sizes, params=params, arguments=dict(case.arguments))
     for (name, argument), axes, shape in zip(
         case.arguments.items(), domain.signature.inputs, domain.shapes(sizes), strict=True

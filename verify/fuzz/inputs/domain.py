@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+from hypothesis.strategies import SearchStrategy
 
 from verify.errors import UsageError
 from verify.fuzz.contract import Close, Contract, Depends, Dim, Operand, Ulp
+from verify.fuzz.inputs.drawing import draw_seeded
 from verify.fuzz.inputs.dtypes import dtype_names
 from verify.fuzz.inputs.layouts import EXPANDED, LAYOUTS
 from verify.fuzz.inputs.signature import (
@@ -57,19 +59,26 @@ class Domain:
         changed = {name: replace(self.operands[name], inplace=True) for name in names}
         return replace(self, operands=self.operands | changed)
 
-    def param_strategy(self, sizes: Sizes) -> st.SearchStrategy[dict[str, Any]]:
+    def draw_params(self, sizes: Sizes, seed: int | None) -> dict[str, Any]:
+        """With the seed None, the simplest ones. Raises Undrawable."""
         known = {**dict(zip(self.operands, self.shapes(sizes), strict=True)), **sizes}
 
-        def resolve(name: str, value: Any) -> st.SearchStrategy[Any]:
+        def value_of(name: str, value: Any) -> Any:
             if isinstance(value, Depends):
                 try:
                     value = value.function(*(known[argument] for argument in _argument_names(value.function)))
                 except Exception as error:
                     raise UsageError(f"params[{name!r}] raised {error!r} for the sizes {dict(sizes)}") from error
-            return value if isinstance(value, st.SearchStrategy) else st.just(value)
+            if not isinstance(value, SearchStrategy):
+                return value
+            try:
+                return draw_seeded(lambda draw: draw(value), None if seed is None else f"{seed}/{name}")
+            except InvalidArgument as error:
+                raise UsageError(
+                    f"params[{name!r}] is no valid strategy for the sizes {dict(sizes)}: {error}"
+                ) from None
 
-        strategies = [resolve(name, value) for name, value in self.params.items()]
-        return st.tuples(*strategies).map(lambda values: dict(zip(self.params, values, strict=True)))
+        return {name: value_of(name, value) for name, value in self.params.items()}
 
 
 def make_domain(

@@ -5,6 +5,8 @@ cannot run inside a user's `@given` test. This one gives the same example in the
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import cache
 from random import Random
 from typing import Any, TypeVar
 
@@ -12,13 +14,15 @@ from hypothesis.control import BuildContext
 from hypothesis.errors import StopTest, UnsatisfiedAssumption
 from hypothesis.internal.conjecture.data import ConjectureData
 from hypothesis.internal.conjecture.providers import PrimitiveProvider
-from hypothesis.strategies import SearchStrategy
+from hypothesis.strategies import SearchStrategy, integers
 
 Value = TypeVar("Value")
+Draw = Callable[[SearchStrategy[Any]], Any]
 
 _TRIES = 20
 _ENDPOINT_SHARE = 0.2
 _UNBOUNDED_SPAN = 100
+_WIDE_RANGE, _SEED_RANGE = 200, 2**31  # between them, uniform draws would miss the ends; seeds must not repeat
 
 
 class Undrawable(Exception):
@@ -38,7 +42,7 @@ class _SeededChoices(PrimitiveProvider):
     def draw_integer(self, min_value: int | None = None, max_value: int | None = None, **_: Any) -> int:
         low = min(max_value or 0, 0) - _UNBOUNDED_SPAN if min_value is None else min_value
         high = max(low, 0) + _UNBOUNDED_SPAN if max_value is None else max_value
-        if high - low > _UNBOUNDED_SPAN and self.draw_boolean(_ENDPOINT_SHARE / 4):
+        if _WIDE_RANGE < high - low < _SEED_RANGE and self.draw_boolean(_ENDPOINT_SHARE / 4):
             return self.random.choice((low, high))
         return self.random.randint(low, high)
 
@@ -71,15 +75,25 @@ class _SimplestChoices(_SeededChoices):
         return min(max(0.0, min_value), max_value)
 
 
-def draw_seeded(strategy: SearchStrategy[Value], seed: object) -> Value:
-    """The value for a seed. For the seed None, the value that Hypothesis would shrink to, if the strategy takes it."""
+@cache
+def _positions(count: int) -> SearchStrategy[int]:
+    return integers(0, count - 1)
+
+
+def pick(draw: Draw, options: Sequence[Value]) -> Value:
+    """As `sampled_from`, without the cost of building a strategy for every example."""
+    return options[draw(_positions(len(options))) if len(options) > 1 else 0]
+
+
+def draw_seeded(build: Callable[[Draw], Value], seed: object) -> Value:
+    """What `build` makes with a seed's draws; with the seed None, with those that Hypothesis would shrink to."""
     random = Random(str(seed))
     choices = _SimplestChoices if seed is None else _SeededChoices
     for _ in range(_TRIES):
         data = ConjectureData(random=random, provider=choices, provider_kw={"random": random})
         try:
             with BuildContext(data, wrapped_test=draw_seeded):
-                return data.draw(strategy)
+                return build(data.draw)
         except (StopTest, UnsatisfiedAssumption):
             continue
     raise Undrawable

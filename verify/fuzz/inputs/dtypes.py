@@ -4,7 +4,8 @@ import torch
 
 from verify.errors import UsageError
 
-FLOATS = ("float32", "float16", "bfloat16", "float64", "float8_e4m3fn", "float8_e5m2")
+DIFFERENTIABLE = ("float32", "float16", "bfloat16", "float64")
+FLOATS = (*DIFFERENTIABLE, "float8_e4m3fn", "float8_e5m2")
 INTEGERS = ("int32", "int64", "int16", "int8", "uint8")
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 

@@ -52,8 +52,8 @@ def _stepped(shape: Shape, variant: int) -> Placement:
 
 def _expanded(shape: Shape, variant: int) -> Placement:
     """One axis has stride 0; or all have, as in the gradient of a sum."""
-    axis = variant % (len(shape) + 1)
-    repeats = [axis in (at, len(shape)) for at in range(len(shape))]
+    axis = (0, len(shape) - 1, None, len(shape) // 2)[variant % 4]
+    repeats = [axis in (at, None) for at in range(len(shape))]
     strides = _packed([1 if repeat else size for size, repeat in zip(shape, repeats, strict=True)])
     return [0 if repeat else stride for stride, repeat in zip(strides, repeats, strict=True)], 0
 

@@ -8,11 +8,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hypothesis import reject
 from hypothesis import strategies as st
 
 from verify.errors import UsageError
 from verify.fuzz.contract import Dim
 from verify.fuzz.inputs.domain import Domain
+from verify.fuzz.inputs.drawing import Draw, pick
 from verify.fuzz.inputs.signature import ANY_SIZE, Sizes, batch_names, expand, names_in, shape_of, size_of
 
 MAX_ELEMENTS = 2**25  # in one tensor; the oracle keeps several float64 copies of it
@@ -145,10 +147,10 @@ def _halved(size: int) -> int:
     return -(-size // 2)  # rounding up keeps a size just past a power of two so
 
 
-@st.composite
-def drawn_sizes(
-    draw: st.DrawFn, domain: Domain, shape: str, focus: str | None, rank: int, growth: Mapping[str, Growth]
-) -> dict[str, int] | None:
+def draw_sizes(
+    draw: Draw, domain: Domain, shape: str, focus: str | None, rank: int, growth: Mapping[str, Growth]
+) -> dict[str, int]:
+    """Rejects the draw if the contract allows nothing near it."""
     kind = SHAPES[shape]
     names = dict.fromkeys(dimensions(domain, rank), 0)
     outer = {name for axes in domain.signature.inputs for axis in expand(axes, names)[:-2] for name in names_in(axis)}
@@ -160,7 +162,7 @@ def drawn_sizes(
         if name != focus and name in outer and size > 2:  # leave the budget to the axes that kernels tile
             size = draw(_BATCH if kind.others is _FEW else _SMALL_BATCH)
         if dim.among is not None and name != focus and size > 2:
-            size = draw(st.sampled_from(dim.among))
+            size = pick(draw, dim.among)
         elif isinstance(dim.min, int) and 2 < size < dim.min:
             size += dim.min
         ceiling = growth.get(name, Growth()).reach(kind.elements)
@@ -175,7 +177,8 @@ def drawn_sizes(
     if focus in domain.dims:
         for name in names_in(domain.dims[focus].max):
             wanted[name] += wanted[focus] * 3 // 2
-    return _affordable(domain, wanted, focus, kind.elements)
+    sizes = _affordable(domain, wanted, focus, kind.elements)
+    return reject() if sizes is None else sizes
 
 
 def _affordable(domain: Domain, wanted: dict[str, int], focus: str | None, elements: int) -> dict[str, int] | None:

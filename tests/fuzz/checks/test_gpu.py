@@ -1,0 +1,99 @@
+"""What only a run on a GPU does. The faults here hide from the CPU device, which would otherwise see them first."""
+
+import ctypes
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import verify
+from tests.fuzz.twins import structural
+from verify.cli import main
+from verify.device.faults import NotModelled
+from verify.fuzz.campaign import Campaign, Settings
+from verify.fuzz.contract import make_contract
+from verify.results.run import load_run
+from verify.run import Context
+
+FAULTING = """
+import triton, triton.language as tl, verify
+from tests.fuzz.twins import structural
+
+@triton.jit
+def wild(x_ptr):
+    tl.store(x_ptr + 2**40, 1.0)
+
+@verify.kernel(reference=lambda x: x * 2, signature="m n -> m n", dtypes=["float32"], examples=8)
+def double(x):
+    if x.untyped_storage().device.type == "cuda" and 2049 < max(x.shape) < 3000:
+        wild[(1,)](x)
+    return structural.double(x)
+"""
+
+
+def on_a_pretended_gpu(function):
+    """The stage for the GPU runs with its guard zones, but on the CPU device."""
+    stages = []
+
+    def activate():
+        stages.append("gpu")
+        return verify.cpu_device()
+
+    def staged(x):
+        return function(x, stages.pop() if stages else "cpu")
+
+    device = SimpleNamespace(kind="cuda", name="pretended", torch_device="cpu", activate=activate)
+    contract = make_contract(staged, structural.double_reference, "m n -> m n", dtypes=["float32"])
+    campaign = Campaign(contract, device, Settings(examples=6, first_failure=True), Context())
+    stages.clear()
+    return campaign._run()
+
+
+def test_both_devices_check_each_example():
+    result = on_a_pretended_gpu(lambda x, stage: structural.double(x))
+    assert result.passed and result.coverage.checks["guard zones"] == result.coverage.checks["races"] == 6
+
+
+def test_what_the_cpu_device_cannot_run_is_still_judged_and_noted():
+    def unmodelled(x, stage):
+        if stage == "cpu":
+            raise NotModelled("tcgen05")
+        return structural.double(x)
+
+    result = on_a_pretended_gpu(unmodelled)
+    assert result.passed and "races" not in result.coverage.checks and "tcgen05" in result.notes[0]
+
+
+def test_a_broken_guard_zone_is_a_finding():
+    def overrunning(x, stage):
+        out = structural.double(x)
+        if stage == "gpu":
+            ctypes.memset(out.data_ptr() + out.nbytes, 0, 4)
+        return out
+
+    (finding,) = on_a_pretended_gpu(overrunning).findings
+    assert finding.kind == "out-of-bounds" and "guard zone after" in finding.message
+
+
+@pytest.mark.gpu
+def test_guard_zones_catch_an_overrun_on_the_card():
+    def overrunning(x):
+        return structural.double(x, bug="writes one too many" if x.untyped_storage().device.type == "cuda" else "")
+
+    result = verify.check(
+        overrunning, lambda x: x * 2, "1 n -> 1 n", dtypes=[torch.float32], examples=3, device="cuda", out=None
+    )
+    assert any("guard zone after" in finding.message for finding in result.findings)
+
+
+@pytest.mark.gpu
+def test_a_cuda_fault_costs_one_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=":")
+    Path("faulting.py").write_text(FAULTING)
+    with pytest.raises(SystemExit):
+        main(["fuzz", "faulting.py", "--device", "cuda", "--jobs", "1", "--json", "run.json"])
+    (result,) = load_run(Path("run.json")).kernels
+    assert [finding.kind for finding in result.findings] == ["crash"]
+    assert (result.examples, result.coverage.checks["values"]) == (8, 7)
