@@ -8,9 +8,9 @@ from typing import Any
 
 from triton.compiler import CompiledKernel
 
-from verify.device.patches import replaced
 from verify.device.cpu.ptx.parse import parse
-from verify.device.cpu.ptx.syntax import Instruction
+from verify.device.cpu.ptx.syntax import Instruction, relocated
+from verify.device.patches import replaced
 
 _TF32_DOT = re.compile(r"mma\S*\.tf32")
 _ATOMIC = re.compile(r"\b(?:atom|red)\.global|cp\.reduce")
@@ -37,14 +37,18 @@ def _tf32_line(kernel: CompiledKernel) -> str | None:
     for procedure in (module.kernel, *module.functions.values()):
         for item in procedure.body:
             if isinstance(item, Instruction) and _TF32_DOT.search(item.opcode):
-                return f"{item.line[0]}:{item.line[1]}"
+                return "{}:{}".format(*relocated(item.line, module.file, defined_at(kernel.src)[0]))
     return None
 
 
+def defined_at(source: Any) -> tuple[str, int]:
+    """The file and line of a compiled kernel's Python function, if it has one."""
+    function = getattr(getattr(source, "fn", None), "fn", None)
+    return (function.__code__.co_filename, function.__code__.co_firstlineno) if function else ("", 0)
+
+
 def _describe(kernel: CompiledKernel) -> Launch:
-    function = getattr(getattr(kernel.src, "fn", None), "fn", None)
-    file, line = (function.__code__.co_filename, function.__code__.co_firstlineno) if function else ("", 0)
-    return Launch(kernel.name, file, line, _tf32_line(kernel), bool(_ATOMIC.search(kernel.asm["ptx"])))
+    return Launch(kernel.name, *defined_at(kernel.src), _tf32_line(kernel), bool(_ATOMIC.search(kernel.asm["ptx"])))
 
 
 @contextmanager

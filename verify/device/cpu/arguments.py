@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
 from verify.device.cpu.descriptors import descriptor_arguments
 from verify.device.cpu.regions import Regions
 
-_FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "f32": np.float32, "fp64": np.float64}
+_FLOATS = {"fp16": np.float16, "bf16": np.float32, "fp32": np.float32, "f32": np.float32, "fp64": np.float64}
 
 
 class Packer:
@@ -39,7 +38,8 @@ class Packer:
             yield from descriptor_arguments(value, self.pointer(name, value.base), next(self._descriptor_layouts, None))
         elif kind in _FLOATS:
             with np.errstate(over="ignore"):
-                yield np.array(value, np.float64).astype(_FLOATS[kind]).tobytes()
+                data = np.array(value, np.float64).astype(_FLOATS[kind]).tobytes()
+            yield data[2:] if kind == "bf16" else data  # Triton's launcher truncates to bfloat16
         elif kind != "constexpr":
             yield int(value)
 

@@ -8,6 +8,7 @@ from verify.device.cpu.program import Program
 from verify.device.cpu.regions import Regions, View
 from verify.device.faults import DeviceFault, NotModelled
 
+_NO_TENSOR = "out of bounds: it is in no argument, and in no live tensor whose data_ptr() was taken under the device"
 _PLAIN_FAULTS = {
     Status.TRAP: ("exception", "reaches a trap instruction"),
     Status.DEADLOCK: ("exception", "waits at a barrier that not all of its threads reach"),
@@ -81,7 +82,7 @@ class Diagnosis:
         misaligned = f"misaligned: an access of {size} bytes needs an address that is a multiple of {size}"
         found = self.regions.find(address)
         if not found:
-            problem = misaligned if status == Status.MISALIGNED else "out of bounds: it is in no tensor"
+            problem = misaligned if status == Status.MISALIGNED else _NO_TENSOR
             return self._fault(kind, number, f"{verb} address {address:#x}, {problem}")
         name, view, offset = found
         if status == Status.OUT_OF_BOUNDS and offset >= 0:

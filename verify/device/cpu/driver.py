@@ -1,6 +1,5 @@
 """The driver that Triton talks to in place of CUDA's."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,21 +7,21 @@ from typing import Any
 
 import torch
 import triton
-from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.nvidia.driver import ty_to_cpp
 from triton.runtime import _allocation
 
-from verify.cache import cache_folder
 from verify.device.cpu import pretence
 from verify.device.cpu import specification as card
 from verify.device.cpu.arguments import Packer, pack
 from verify.device.cpu.execute import Execution, Settings
-from verify.device.patches import replaced
 from verify.device.cpu.program import Program
+from verify.device.cpu.triton_cache import own_cache
 from verify.device.faults import DeviceFault, NotModelled
+from verify.device.launches import defined_at
+from verify.device.patches import all_replaced
 
 _DEVICE_KEY = -90  # Triton keeps compiled kernels by device number, and no GPU has this one
 _settings: list[Settings] = []
@@ -42,10 +41,8 @@ class _Launcher:
         if metadata.launch_cooperative_grid and math.prod(grid) > resident:
             problem = f"a cooperative grid of {math.prod(grid):,} programs does not fit on the card at once"
         if problem:
-            function = getattr(getattr(self.source, "fn", None), "fn", None)
-            file, line = (function.__code__.co_filename, function.__code__.co_firstlineno) if function else ("", 0)
             message = f"A GPU would refuse to launch {metadata.name}: {problem}."
-            raise DeviceFault("launch-refused", message, metadata.name, file, line)
+            raise DeviceFault("launch-refused", message, metadata.name, *defined_at(self.source))
 
     def _scratch(self, programs: int) -> Any:
         size = self.metadata.global_scratch_size * programs
@@ -60,7 +57,8 @@ class _Launcher:
             raise NotModelled(f"The CPU device does not model clusters, and {metadata.name} has num_ctas > 1.")
         if 0 not in grid:
             self._refuse_what_a_gpu_would(grid)
-        self.program = self.program or Program(metadata.name, ptx.decode(), metadata.enable_fp_fusion)
+        if not self.program:
+            self.program = Program(metadata.name, defined_at(self.source)[0], ptx.decode(), metadata.enable_fp_fusion)
         if on_enter:
             on_enter(details)
         if 0 not in grid:
@@ -160,12 +158,10 @@ def is_standing_in() -> bool:
 def stand_in(settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         if not _settings:
-            # The stand-in binary has a real one's cache key, so it must never reach the user's cache.
-            cache = copy.copy(knobs.cache)
-            vars(cache).update(dir=str(cache_folder("triton")), manager_class=None)
-            stack.enter_context(replaced(knobs, "cache", cache))
-            stack.enter_context(replaced(CUDABackend, "make_cubin", lambda self, ptx, *_: ptx.encode()))
-            stack.enter_context(replaced(triton.runtime.driver, "_active", _driver))
+            ptx_for_binary = (CUDABackend, "make_cubin", lambda self, ptx, *_: ptx.encode())
+            stack.enter_context(
+                all_replaced([*own_cache(), ptx_for_binary, (triton.runtime.driver, "_active", _driver)])
+            )
             stack.enter_context(pretence.cuda_pretended())
         _settings.append(settings)
         stack.callback(_settings.pop)

@@ -3,13 +3,17 @@
 import ctypes
 import math
 import os
+import sys
 import threading
 import zlib
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import torch
 
 from verify.device.cpu.diagnose import Diagnosis
 from verify.device.cpu.hostcalls import HostCall
@@ -33,6 +37,17 @@ class Settings:
     reverse: bool = False
 
 
+@contextmanager
+def _subnormals_kept() -> Iterator[None]:
+    """`torch.set_flush_denormal` changes the processor's arithmetic for the whole thread."""
+    flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(flushing)
+
+
 class _Resident:
     """The registers and shared memory in which programs run, one after another."""
 
@@ -49,7 +64,7 @@ class _Resident:
         if launch.changes != self._changes:
             self._states, self._changes = set(), launch.changes
             return False
-        state = (self.block.program, self.block.turn, zlib.crc32(self.memory), zlib.adler32(self.memory))
+        state = (self.block.program, self.block.turn, zlib.crc32(self.memory.data), zlib.adler32(self.memory.data))
         repeated = state in self._states
         self._states.add(state)
         return repeated and bool(self.block.running)
@@ -84,7 +99,7 @@ class Execution:
     def run(self, settings: Settings) -> None:
         launch = self.launch
         launch.reverse = settings.reverse
-        with _one_at_a_time:
+        with _one_at_a_time, _subnormals_kept():
             if not settings.checks or launch.programs == 1:
                 self._run_programs()
                 return

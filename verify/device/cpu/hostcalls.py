@@ -26,7 +26,7 @@ class HostCall:
     def _local(self, lane: int, offset: int, code: str) -> int:
         launch = self.launch
         start = launch.fault_address * launch.warp_size + launch.local_offset + lane * launch.local_size
-        return struct.unpack_from(code, self.memory[start : start + launch.local_size], offset & _OFFSET)[0]
+        return struct.unpack_from(code, self.memory.data[start : start + launch.local_size], offset & _OFFSET)[0]
 
     def _argument(self, lane: int, index: int) -> int:
         return self._local(lane, int(self.program.words[self.launch.fault_place + HEADER_WORDS + 1 + index]), "Q")

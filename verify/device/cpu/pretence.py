@@ -27,6 +27,7 @@ _FACTORIES = (
     "zeros zeros_like"
 )
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros to"
+_ADDRESSES_KEPT = 1500  # a launch has about 2,000 tags
 
 _active = False
 _known_by_address: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -121,7 +122,8 @@ def _data_ptr(tensor: torch.Tensor) -> int:
 
 def tensors_known_by_address() -> list[torch.Tensor]:
     """Tensors whose address a wrapper has taken. A kernel may reach these through a table of pointers."""
-    return list(_known_by_address.values())
+    latest = list(_known_by_address.values())[-_ADDRESSES_KEPT:]
+    return [tensor for tensor in latest if tensor.untyped_storage().nbytes()]
 
 
 class _GeneratorType(type):

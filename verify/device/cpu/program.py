@@ -9,15 +9,15 @@ from verify.device.cpu.instructions import routine_address
 from verify.device.cpu.instructions.approximate import tables_for
 from verify.device.cpu.native.routine import Unsupported, type_width
 from verify.device.cpu.ptx.encode import encode
-from verify.device.cpu.ptx.syntax import not_modelled
+from verify.device.cpu.ptx.syntax import not_modelled, relocated
 from verify.device.cpu.tables import table
 
 _GLOBAL_ACCESS = re.compile(r"(?:ld|st|atom|red)\b(?!\S*\.(?:shared|local|param))\S*?(?:\.v(\d))?\.(\w+) ")
 
 
 class Program:
-    def __init__(self, name: str, ptx: str, fuse: bool) -> None:
-        self.name = name
+    def __init__(self, name: str, file: str, ptx: str, fuse: bool) -> None:
+        self.name, self.file = name, file
         self.summary, self.words = encode(ptx, fuse)
         forms, places = self.summary.forms, np.array(self.summary.places)
         self._form_numbers = self.words[places]
@@ -40,8 +40,8 @@ class Program:
 
     def line(self, place: int) -> tuple[str, int]:
         """The Python file and line of the instruction at `place`."""
-        file, line = self.summary.sources[self.summary.lines[self._index(place)]]
-        return file, line
+        summary = self.summary
+        return relocated(summary.sources[summary.lines[self._index(place)]], summary.file, self.file)
 
     def not_modelled(self, place: int) -> Exception:
         opcode, *operands = self.summary.forms[self._form_numbers[self._index(place)]].split()

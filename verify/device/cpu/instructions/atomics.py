@@ -41,7 +41,8 @@ def _atomic(r: Routine) -> None:
     operation = r.need(*OPERATIONS)
     r.take("noftz")
     results, (target, *sources) = (r.operands[0], r.operands[1:]) if r.name == "atom" else ([], r.operands)
-    memory = open_memory(r, sources[0], Access.WRITE | Access.ATOMIC)
+    access = Access.WRITE | Access.ATOMIC
+    memory = open_memory(r, sources[0], access | Access.COMPARES if operation == "cas" else access)
     changes_before = r.launch["changes"].get()
     with r.each_lane(ordered=True) as lane:
         address = address_of(target, lane)

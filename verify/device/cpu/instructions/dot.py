@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from verify.device.cpu.instructions.formats import FORMATS, canonical, decode, encode, power_of_two, rounded
+from verify.device.cpu.instructions.formats import FORMATS, canonical, decode, encode, power_of_two
 from verify.device.cpu.native.ir import Value
 
 _NO_EXPONENT = -400  # a zero's, so that it never sets the alignment
@@ -67,6 +67,7 @@ def accumulate(start: Term, factors: Factors, depth: int, operands: str, result:
     total = aligned_and_truncated(start, factors, depth, 13 if is_fp8 else 25)
     if result == "f16":
         return encode(total, "f16").to("i16")
-    truncated = rounded("rz", lambda x: x.to("float"), total)
+    nearest = total.to("float")
+    truncated = (nearest.bits() - (abs(nearest.to("double")) > abs(total)).to("i32")).view("float")
     truncated = (truncated.bits() & -1024).view("float") if is_fp8 else truncated
     return canonical((abs(total) >= 2.0**128).where(total.to("float"), truncated)).bits()

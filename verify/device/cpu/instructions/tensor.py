@@ -1,7 +1,8 @@
 """`mma` and `wgmma`: where their operands lie, in registers and in shared memory. A warp multiplies 16 rows."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from verify.device.cpu.instructions.dot import Term, accumulate, term
@@ -12,6 +13,15 @@ from verify.device.cpu.native.routine import Leaf, Routine, Unsupported, type_wi
 from verify.device.cpu.native.state import LANES, Status
 
 _ROWS = 16
+# The line and position of one packed part of a register, for a lane's group of four and its place in that group.
+_PLACES: dict[str, Callable[[int, int, int, int, int], tuple[int, int]]] = {
+    "a": lambda register, group, member, part, packed: (member * packed + part, group + 8 * register),
+    "b": lambda register, group, member, part, packed: (member * packed + part, group),
+    "c": lambda register, group, member, part, packed: (
+        2 * member + (register * packed + part) % 2,
+        group + 8 * ((register * packed + part) // 2),
+    ),
+}
 
 
 class _Tile:
@@ -37,30 +47,34 @@ class _Tile:
         return Term((self.values + index * 8).load("double", lanes), (self.exponents + index * 4).load("i32", lanes))
 
     @contextmanager
-    def fragments(self, registers: list[Leaf], role: str) -> Iterator[list[tuple[Variable, Variable]]]:
-        """Loops over registers and lanes, pairing each element held there with its place in the tile."""
+    def _groups(self, registers: list[Leaf], role: str) -> Iterator[tuple[list[Variable], Variable, list[int]]]:
+        """Loops over groups of registers that fill whole lines: gives them, those lines, and each element's place."""
         r, packed = self.r, self.per_register
-        if len(registers) * packed * LANES > self.count or (registers[0].kind == "d") != (self.bytes == 8):
+        size = {"a": 2, "b": 1, "c": 4 // packed}[role]
+        places = [
+            line * self.length + position
+            for register, lane, part in itertools.product(range(size), range(LANES), range(packed))
+            for line, position in [_PLACES[role](register, lane >> 2, lane & 3, part, packed)]
+        ]
+        groups, present = max(1, len(registers) // size), min(size, len(registers))  # an 8-row `mma` has half a group
+        if groups * len(places) != self.count or (registers[0].kind == "d") != (self.bytes == 8):
             raise Unsupported
-        with r.count(len(registers)) as index:
-            slot = r.pick(registers, index).slot
-            with r.count(LANES) as lane:
-                group, member, pairs = lane >> 2, lane & 3, []
-                for part in range(packed):
-                    if role == "a":
-                        place = self.at(((index >> 1) * 4 + member) * packed + part, group + (index & 1) * 8)
-                    elif role == "b":
-                        place = self.at((index * 4 + member) * packed + part, group)
-                    else:
-                        element = index * packed + part
-                        place = self.at((element >> 2) * 8 + member * 2 + (element & 1), group + (element & 2) * 4)
-                    pairs.append((Variable(slot + (lane * packed + part) * self.bytes, self.kind), place))
-                yield pairs
+        with r.count(groups) as group:
+            slots = [r.pick(registers, group * size + index).slot for index in range(present)]
+            lines = Variable(self.bits + group * (len(places) * self.bytes), self.kind, len(places))
+            yield [Variable(slot, self.kind, LANES * packed) for slot in slots], lines, places
 
     def read_registers(self, registers: list[Leaf], role: str) -> None:
-        with self.fragments(registers, role) as pairs:
-            for held, place in pairs:
-                place.set(held.get())
+        with self._groups(registers, role) as (held, lines, places):
+            for index, register in enumerate(held):
+                (lines.pointer + index * register.lanes * self.bytes).store(register.get())
+            lines.set(lines.get().shuffle(sorted(range(len(places)), key=places.__getitem__)))
+
+    def write_registers(self, registers: list[Leaf]) -> None:
+        with self._groups(registers, "c") as (held, lines, places):
+            elements = lines.get()
+            for index, register in enumerate(held):
+                register.set(elements.shuffle(places[index * register.lanes :][: register.lanes]))
 
     def read_shared(self, descriptor: Value, first: Value | int, transposed: Value) -> None:
         """Follows a `wgmma` matrix descriptor. `first` is the first row, or column, of this warp."""
@@ -108,9 +122,7 @@ class _Product:
             start = term(keep.where(column.get(), 0), c.type)
             factors = lambda k: (a.term(k, 0, _ROWS), b.term(k, n))  # noqa: E731
             column.set(accumulate(start, factors, self.depth, a.type, c.type, saturate))
-        with c.fragments(r.operands[0], "c") as pairs:
-            for held, place in pairs:
-                held.set(place.get())
+        c.write_registers(r.operands[0])
 
 
 def _mma(r: Routine) -> None:
@@ -137,7 +149,7 @@ def _wgmma(r: Routine) -> None:
     product, lane = _Product(r), r.constant(0, "i32")
     result, a, (b,), (keep,), *rest = r.operands
     options = [leaf.word for (leaf,) in rest]
-    signs = [sign.to("double", signed=True) for sign in options[:2]] or [1, 1]
+    signs = [sign.to("double", signed=True) for sign in options[:2]] or [r.constant(1, "double")] * 2
     transposed = [r.constant(0, "i1")] * 2 + [option.ne(0) for option in options[2:]]
     if len(a) == 1:
         first_row = (r.warp["index"].get().to("i32") & 3) * _ROWS

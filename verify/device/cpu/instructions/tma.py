@@ -92,7 +92,7 @@ class _TileCopy:
         self.buffer = address_of(buffer, lane).to("i32")
         axes = range(len(self.corner))
         self.box, self.shape = ([self._get(name, axis) for axis in axes] for name in ("box_dim", "global_dim"))
-        self.strides = [self._get("global_stride", axis) for axis in axes[:-1]]
+        self.strides: list[Value] = [self._get("global_stride", axis) for axis in axes[:-1]]
         self.elements = self.box[0]
         for size in self.box[1:]:
             self.elements *= size
@@ -132,9 +132,8 @@ class _TileCopy:
                 shared_span(r, swizzled(self.buffer + number.to("i32") * size, width), size), f"i{8 * size}"
             )
             rest, address, inside = number.to("i32"), base, r.constant(1, "i1")
-            for corner, box, length, stride in zip(
-                self.corner, self.box, self.shape, [size, *self.strides], strict=True
-            ):
+            strides = [base.like(size), *self.strides]
+            for corner, box, length, stride in zip(self.corner, self.box, self.shape, strides, strict=True):
                 position, rest = corner + (rest % box.to("i32")).to("i64"), rest // box.to("i32")
                 address, inside = address + position * stride, inside & (position < length)
             if self.operation == "load":

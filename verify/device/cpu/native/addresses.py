@@ -58,6 +58,8 @@ class Memory:
         self.r, self.space, self.size, self.access = r, space, size, access
         self.shadow = Shadow(r, access)
         self.regions, self.region_count = r.launch["regions"].get(), r.launch["region_count"].get()
+        # The region, offset and tagged address of the global access that was last located.
+        self._found = [r.variable(start) for start in (self.regions, self.region_count, self.region_count)]
 
     def _region(self, tag: Value) -> Record:
         return Record(Region, self.regions + tag * ctypes.sizeof(Region))
@@ -93,6 +95,8 @@ class Memory:
         r, size = self.r, self.size
         region, address = self._find(address)
         offset, limit = address - region["start"].get(), region["size"].get()
+        for variable, value in zip(self._found, (region.pointer, offset, address), strict=True):
+            variable.set(value)
         outside = (offset >= limit) | (offset + size > limit)
         r.fail_if(outside, Status.OUT_OF_BOUNDS, address=address, size=size, access=self.access)
         _require_alignment(r, address, min(size, 64), self.access)  # a descriptor is 128 bytes, aligned to 64
@@ -120,17 +124,17 @@ class Memory:
         return host.get()
 
     def record(self, address: Value, host: Value, changes: Value | None = None) -> None:
-        """Tells the race detector of an access that `locate` has allowed."""
+        """Tells the race detector of the access that `locate` has just allowed."""
         r = self.r
         if self.space in ("shared", "local"):
             return
         with r.when(r.constant(1, "i1") if self.space else _is_global(tag_of(address))):
-            region, address = self._find(address)
+            region, offset, address = (variable.get() for variable in self._found)
             if changes is not None:
                 r.launch["changes"].add(changes.ne(0).to("i64"))
             if self.access & (Access.ACQUIRE | Access.RELEASE):
                 log_synchronisation(r, host, self.access)
-            self.shadow.touch(region, address - region["start"].get(), address, self.size, changes)
+            self.shadow.touch(Record(Region, region), offset, address, self.size, changes)
 
     def store(self, address: Value, host: Value, elements: list[Value]) -> None:
         places = [host + index * self.size // len(elements) for index in range(len(elements))]

@@ -81,20 +81,37 @@ class Shadow:
         self.first, self.segment = r.launch["first_segment"].get(), r.block["segment"].get()
         self.program = r.block["program"].get()
         self.stamp = (self.segment << SEGMENT_SHIFT).to("i32") | (_ATOMIC if Access.ATOMIC in access else 0)
+        # A compare-and-swap loop starts from a plain read, and goes round again if that was stale.
+        self._changed_flag = 0 if Access.COMPARES in access else _CHANGED
 
     def touch(self, region: Record, offset: Value, address: Value, size: int, changes: Value | None) -> None:
         """`changes` has a bit for each byte that a write alters."""
         r, cells = self.r, region["shadow"].get()
         with r.when(cells.cast("ptrtoint", "i64").ne(0)):
             shift = region["granule_shift"].get()
-            with r.count(((offset + (size - 1)) >> shift) - (offset >> shift) + 1) as index:
-                cell = cells + ((offset >> shift) + index) * SHADOW_BYTES
-                writer, reader, start = Variable(cell, "i32"), Variable(cell + 4, "i32"), index << shift
-                if changes is None:
-                    self._read(writer, reader, address + start)
-                else:
-                    granule = (shift.like(1) << (shift.like(1) << shift)) - 1
-                    self._write(writer, reader, address + start, (changes.to("i64") >> start & granule).ne(0))
+            granule = shift.like(1) << shift
+            cells += (offset >> shift) * SHADOW_BYTES
+            position = r.variable(shift.like(0))
+            with r.forever() as (_, done):
+                start = position.get()
+                cell = cells + (start >> shift) * SHADOW_BYTES
+                changed = None if changes is None else (changes.to("i64") >> start & (start.like(1) << granule) - 1)
+                self._touch(Variable(cell, "i32"), Variable(cell + 4, "i32"), address + start, changed)
+                with r.when(position.add(granule) >= size):
+                    r.jump(done)
+
+    def _touch(self, writer: Variable, reader: Variable, address: Value, changed: Value | None) -> None:
+        contested = self._recent(writer.get().apply("umax", reader.get()))
+        with self.r.when(contested):
+            if changed is None:
+                self._read(writer, reader, address)
+            else:
+                self._write(writer, reader, address, changed.ne(0))
+        with self.r.when(~contested):  # the first access of this launch, which is most of them
+            if changed is None:
+                reader.set(self.stamp)
+            else:
+                writer.set(self.stamp | changed.ne(0).where(self._changed_flag, 0))
 
     def _recent(self, stamp: Value) -> Value:
         return (stamp >> SEGMENT_SHIFT).to("i64") >= self.first
@@ -123,13 +140,17 @@ class Shadow:
         reader.set(self._foreign(read).where(read, self.stamp))
 
     def _write(self, writer: Variable, reader: Variable, address: Value, changed: Value) -> None:
-        r = self.r
-        wrote, read = writer.get(), reader.get()
-        with r.when(changed & (self._recent(wrote) | self._recent(read))):
+        r, wrote, read = self.r, writer.get(), reader.get()
+        with r.when(changed):
             self._conflict(wrote, address)
-            self._conflict(read, address)
-            reader.set(0)
-        stamp = self.stamp | (changed | self._recent(wrote) & wrote.has(_CHANGED)).where(_CHANGED, 0)
+            if self._changed_flag:
+                self._conflict(read, address)
+            if Access.ATOMIC not in self.access:
+                reader.set(0)
+        stamp = self.stamp | changed.where(self._changed_flag, 0) | self._recent(wrote).where(wrote & _CHANGED, 0)
+        if Access.ATOMIC in self.access:
+            # Other atomics do not conflict with this one, so the plain write under it must stay on record.
+            reader.set((self._recent(wrote) & ~wrote.has(_ATOMIC)).where(wrote, read))
         if Access.ATOMIC in self.access and Access.OBSERVED not in self.access:
             # A program that ignores the old value cannot know whether the others' updates are in.
             stamp = (self._foreign(wrote) & wrote.has(_ATOMIC)).where(wrote | stamp & _CHANGED, stamp)

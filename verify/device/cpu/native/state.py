@@ -66,6 +66,7 @@ class Access(IntFlag):
     ACQUIRE = 4
     RELEASE = 8
     OBSERVED = 16  # the program uses the value that an atomic found
+    COMPARES = 32
 
 
 def _fields(words: str, pointers: str = "", **arrays: int) -> list[tuple[str, Any]]:

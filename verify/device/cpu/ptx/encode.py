@@ -27,6 +27,7 @@ class Summary:
     places: list[int]  # of each instruction, with its line
     lines: list[int]  # indices into `sources`
     sources: list[tuple[str, int]]
+    file: str
     parameters: list[tuple[int, int]]
     constants: str  # hex
     register_bytes: int
@@ -63,13 +64,14 @@ def _kind(leaf: Leaf) -> str:
 
 
 def _encode(ptx: str, fuse: bool) -> bytes:
-    body, layout = link(parse(ptx))
+    module = parse(ptx)
+    body, layout = link(module)
     body = order_accesses(assemble(body, fuse))
     offsets, register_bytes = _allocate(body)
     lengths = (0 if isinstance(x, Label) else HEADER_WORDS + sum(map(len, x.operands)) for x in body)
     starts = list(accumulate(lengths, initial=0))
     values: dict[Leaf, int] = {x: start for x, start in zip(body, starts, strict=False) if isinstance(x, Label)}
-    values |= offsets
+    values.update(offsets.items())
     forms: dict[str, int] = {}
     sources: dict[tuple[str, int], int] = {}
     words, places, lines = [], [], []
@@ -95,6 +97,7 @@ def _encode(ptx: str, fuse: bool) -> bytes:
         places,
         lines,
         list(sources),
+        module.file,
         layout.parameters,
         layout.constants.hex(),
         register_bytes,

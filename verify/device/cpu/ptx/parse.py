@@ -66,7 +66,7 @@ def _number(text: str, opcode: str) -> int | None:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self.files = {number: path for number, path in re.findall(r'\.file\s+(\d+)\s+"(.*)"', text)}
+        self.files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*)"', text))
         self.own_files = {PurePath(path).name: path for path in self.files.values() if "/triton/language/" not in path}
         self.names: ChainMap[str, Leaf] = ChainMap()
         self.known: dict[str, Operand] = {}  # operands already read in the present scope
@@ -86,7 +86,7 @@ class _Parser:
                 raise not_modelled(f"bra {name}", branch.line)
             branch.operands = [(names[name],)]
         (kernel,) = self.procedures[True].values()
-        return Module(kernel, self.procedures[False])
+        return Module(kernel, self.procedures[False], self.files.get("1", ""))
 
     def _asm(self, edge: str) -> None:
         self.in_asm = edge == "begin"

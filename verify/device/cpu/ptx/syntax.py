@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import NamedTuple
 
 from verify.device.faults import NotModelled
@@ -102,6 +103,15 @@ class Procedure:
 class Module:
     kernel: Procedure
     functions: dict[str, Procedure]
+    file: str  # where the kernel's source was when it was compiled
+
+
+def relocated(line: Line, compiled_in: str, now_in: str) -> Line:
+    """Triton's cache key has a kernel's text but not its path, so cached PTX may name a file that has since moved."""
+    path, then, now = PurePath(line[0]), PurePath(compiled_in), PurePath(now_in or compiled_in)
+    if path != then and path.is_relative_to(then.parent):
+        return str(now.parent / path.relative_to(then.parent)), line[1]
+    return str(now if path == then else path), line[1]
 
 
 def not_modelled(what: str, line: Line) -> NotModelled:

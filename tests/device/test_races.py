@@ -1,0 +1,144 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import verify
+from verify import DeviceFault
+
+
+@pytest.fixture(autouse=True, params=["forward", "reverse"])
+def in_each_order(request):
+    with verify.cpu_device(order=request.param):
+        yield
+
+
+def integers(count=1):
+    return torch.zeros(count, dtype=torch.int32)
+
+
+def race(launch):
+    with pytest.raises(DeviceFault) as caught:
+        launch()
+    assert caught.value.kind == "race"
+    return caught.value
+
+
+@triton.jit(do_not_specialize=["scale"])
+def write_all(out, scale):
+    tl.store(out + 2, 5 + tl.program_id(0) * scale)
+
+
+def test_writes_race_only_if_their_values_differ():
+    write_all[(4,)](integers(3), 0)
+    fault = race(lambda: write_all[(4,)](integers(3), 1))
+    assert (fault.kernel, fault.argument, fault.element, fault.file) == ("write_all", "out", 2, __file__)
+
+
+def test_checks_can_be_switched_off():
+    out = integers(3)
+    with verify.cpu_device(checks=False):
+        write_all[(4,)](out, 1)
+    assert out[2] == 8
+
+
+@triton.jit
+def shift(source, target):
+    program = tl.program_id(0)
+    tl.store(target + program, tl.load(source + program) + 1)
+
+
+def test_a_read_races_with_a_write_through_an_overlapping_view():
+    x = integers(9)
+    shift[(8,)](x[:8], x[:8])
+    shift[(8,)](x[:8], x[:8])  # an earlier launch is no rival
+    race(lambda: shift[(8,)](x[1:], x[:8]))
+    race(lambda: shift[(8,)](x[:8], x[1:]))
+
+
+@triton.jit(do_not_specialize=["lock_count"])
+def locked_sum(locks, total, lock_count, SEM: tl.constexpr):
+    lock, lanes = locks + tl.program_id(0) % lock_count, tl.arange(0, 256)
+    while tl.atomic_cas(lock, 0, 1, sem=SEM) == 1:
+        pass
+    tl.store(total + lanes, tl.load(total + lanes) + 1)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0, sem=SEM)
+
+
+def test_a_lock_orders_accesses():
+    total = integers(256)
+    locked_sum[(50,)](integers(), total, 1, "acq_rel")
+    assert total.eq(50).all()
+
+
+@pytest.mark.parametrize(("lock_count", "semantics"), [(2, "acq_rel"), (1, "relaxed")])
+def test_the_wrong_lock_or_a_relaxed_one_orders_nothing(lock_count, semantics):
+    assert race(lambda: locked_sum[(4,)](integers(2), integers(256), lock_count, semantics)).argument == "total"
+
+
+def test_the_last_program_may_read_what_the_others_wrote():
+    @triton.jit
+    def split_sum(parts, counter, out):
+        tl.store(parts + tl.program_id(0), tl.program_id(0) + 1)
+        tl.debug_barrier()
+        if tl.atomic_add(counter, 1) == 7:
+            tl.store(out, tl.sum(tl.load(parts + tl.arange(0, 8))))
+            tl.store(counter, 0)
+
+    out = integers()
+    split_sum[(8,)](integers(8), integers(), out)
+    assert out == 36
+
+
+def test_atomics_whose_result_is_ignored_order_nothing():
+    @triton.jit
+    def counted(counter, total):
+        tl.atomic_add(counter, 1)
+        tl.store(total, tl.load(total) + 1)
+        tl.atomic_add(counter, 1)
+
+    assert race(lambda: counted[(4,)](integers(), integers())).argument == "total"
+
+
+def test_zeroing_a_total_races_with_adding_to_it():
+    @triton.jit
+    def add(total, ZERO: tl.constexpr):
+        if ZERO and tl.program_id(0) == 0:
+            tl.store(total, 0)
+        tl.atomic_add(total, 1)
+
+    total = integers()
+    add[(4,)](total, False)
+    assert total == 4
+    race(lambda: add[(4,)](total, True))
+
+
+def test_programs_can_wait_for_one_another():
+    @triton.jit
+    def neighbours(values, counter, out):
+        program, programs = tl.program_id(0), tl.num_programs(0)
+        tl.store(values + program, program + 1)
+        tl.debug_barrier()
+        tl.atomic_add(counter, 1)
+        while tl.atomic_add(counter, 0) < programs:
+            pass
+        tl.store(out + program, tl.load(values + (program + 1) % programs))
+
+    out = integers(5)
+    neighbours[(5,)](integers(5), integers(), out)
+    assert out.tolist() == [2, 3, 4, 5, 1]
+
+
+def test_a_compare_and_swap_loop_may_start_from_a_plain_read():
+    @triton.jit
+    def double(x):
+        expected = tl.load(x)
+        found = tl.atomic_cas(x, expected, expected * 2)
+        while found != expected:
+            expected = found
+            found = tl.atomic_cas(x, expected, expected * 2)
+
+    x = integers() + 1
+    double[(5,)](x)
+    assert x == 32
