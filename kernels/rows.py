@@ -19,3 +19,9 @@ def block_for(n: int) -> int:
 def load_block(row_ptr, cols, n, stride, other):
     """Elements `cols` of a row of `n` in float32, and `other` past its end."""
     return tl.load(row_ptr + cols.to(tl.int64) * stride, mask=cols < n, other=other).to(tl.float32)
+
+
+@triton.jit
+def last(block):
+    """A block cannot be indexed, so its last element is picked out by a sum."""
+    return tl.sum(tl.where(tl.arange(0, block.shape[0]) == block.shape[0] - 1, block, 0.0))
