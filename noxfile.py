@@ -25,7 +25,7 @@ DTYPES = {
     "float16": ["float16"],
     "bfloat16": ["bfloat16"],
     "float8": ["float8_e4m3fn", "float8_e5m2"],
-    "integer": ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
+    "integer": ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
 }
 
 

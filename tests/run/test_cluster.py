@@ -36,8 +36,10 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(start, tmp_path):
-    return Cluster(start, tmp_path / "elsewhere")
+def cluster(start, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("PYTHONPATH")  # a scheduler needs only Dask
+        return Cluster(start, tmp_path / "elsewhere")
 
 
 def results(file):

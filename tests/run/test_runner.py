@@ -155,7 +155,7 @@ def test_old_progress_is_pruned_but_never_that_of_a_live_run(folder):
     for _ in range(3 * journal.KEPT):
         journal.Journal.open(folder, {}, resume=False).close()
     assert live.folder.exists()
-    assert len(list(folder.iterdir())) <= journal.KEPT + 2
+    assert len(list(folder.glob("run-*"))) <= journal.KEPT + 2
     live.close()
 
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "all": "verify.cli.everything:everything",
     "report": "verify.cli.report:report",
     "diff": "verify.cli.diff:diff",
+    "hardware": "verify.cli.hardware:hardware",
 }
 # These take negative numbers, which must not be read as options.
 _SETTINGS = {"explain": {"ignore_unknown_options": True}}
@@ -38,7 +39,10 @@ def main(arguments: list[str] | None = None) -> None:
     )
     app.callback()(lambda: None)
     for name, target in COMMANDS.items():
-        app.command(name, context_settings=_SETTINGS.get(name))(resolve_name(target))
+        if isinstance(command := resolve_name(target), typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name, context_settings=_SETTINGS.get(name))(command)
     try:
         app(arguments, prog_name="triton-verify")
     except UsageError as error:

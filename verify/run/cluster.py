@@ -1,10 +1,12 @@
 """Units on a Dask cluster: the client's side. Dask places them, and moves those of a lost machine to another."""
 
+import pickle
 import time
 import uuid
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +88,13 @@ class ClusterPool:
         self._client.close()
 
     def _start(self, gpu: bool, function: Any, *arguments: Any) -> Any:
+        # Dask sends a local function as code and leaves the bytes shut, so the scheduler need not have the harness.
+        def triton_verify(call: bytes) -> Any:
+            return pickle.loads(call)()
+
         resources = {"GPU": 1 / WORKERS_PER_GPU} if gpu else None
-        return self._client.submit(function, *arguments, resources=resources, pure=False)
+        call = pickle.dumps(partial(function, *arguments))
+        return self._client.submit(triton_verify, call, resources=resources, pure=False)
 
     def _workers(self) -> list[dict[str, Any]]:
         if self._client.status != "running":

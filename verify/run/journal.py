@@ -58,6 +58,7 @@ class Journal:
         """A new journal under `root`, or with `resume` the latest one on the same basis, if there are any at all."""
         root.mkdir(parents=True, exist_ok=True)
         with locked(root):
+            (root / ".gitignore").write_text("*\n")
             earlier = sorted((path.parent for path in root.glob(f"*/{_MANIFEST}")), key=_last_change, reverse=True)
             if resume and earlier:
                 return cls._reopen(earlier, basis)
