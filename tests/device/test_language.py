@@ -13,6 +13,10 @@ def small_integers(*shape, dtype=torch.int32):
     return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
+def scratch(size, alignment, stream):
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
 def test_reductions_scans_sort_and_histogram():
     @triton.jit
     def kernel(x, out, counts):
@@ -89,7 +93,7 @@ def test_descriptors_pad_loads_and_clip_stores():
         out.store([0, 0], tile)
         out.atomic_add([16, 0], tile)
 
-    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+    triton.set_allocator(scratch)
     x, out = small_integers(12, 24, dtype=torch.float32), torch.ones(30, 28)
     kernel[(1,)](x, TensorDescriptor.from_tensor(out, [16, 32]))
     tile = torch.nn.functional.pad(x, (0, 4, 0, 4)) + 1
@@ -133,3 +137,44 @@ def test_the_callers_denormal_mode_does_not_reach_the_kernel():
     finally:
         torch.set_flush_denormal(False)
     assert bits == 6
+
+
+def test_a_chain_of_cases_compiled_to_a_jump_table():
+    @triton.jit
+    def kernel(x):
+        program = tl.program_id(0)
+        if program == 0:
+            tl.store(x, 5)
+        elif program == 1:
+            tl.atomic_add(x + 1, 7)
+        elif program == 2:
+            tl.atomic_max(x + 2, 9)
+        elif program == 3:
+            tl.atomic_or(x + 3, 11)
+        elif program == 4:
+            tl.atomic_xor(x + 4, 12)
+        elif program == 5:
+            tl.atomic_xchg(x + 5, 13)
+
+    x = torch.zeros(7, dtype=torch.int32)
+    kernel[(7,)](x)
+    assert x.tolist() == [5, 7, 9, 11, 12, 13, 0]
+
+
+def test_a_persistent_matmul_with_specialised_warps():
+    @triton.jit
+    def kernel(a, b, c, m, k):
+        a_tiles = tl.make_tensor_descriptor(a, [m, k], [k, 1], [128, 64])
+        b_tiles = tl.make_tensor_descriptor(b, [128, k], [k, 1], [128, 64])
+        c_tiles = tl.make_tensor_descriptor(c, [m, 128], [128, 1], [128, 128])
+        for tile in tl.range(tl.program_id(0), tl.cdiv(m, 128), 2, warp_specialize=True):
+            total = tl.zeros((128, 128), tl.float32)
+            for step in range(tl.cdiv(k, 64)):
+                total = tl.dot(a_tiles.load([tile * 128, step * 64]), b_tiles.load([0, step * 64]).T, total)
+            c_tiles.store([tile * 128, 0], total.to(tl.float16))
+
+    triton.set_allocator(scratch)
+    a, b = small_integers(384, 320, dtype=torch.half), small_integers(128, 320, dtype=torch.half)
+    c = torch.empty(384, 128, dtype=torch.half)
+    assert kernel[(2,)](a, b, c, 384, 320).metadata.num_warps > 4
+    assert c.float().equal(a.float() @ b.float().T)

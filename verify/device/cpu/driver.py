@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,10 +28,14 @@ _DEVICE_KEY = -90  # Triton keeps compiled kernels by device number, and no GPU 
 _settings: list[Settings] = []
 
 
+@lru_cache(maxsize=1024)
+def _program(name: str, file: str, ptx: bytes, fuse: bool) -> Program:
+    return Program(name, file, ptx.decode(), fuse)
+
+
 class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         self.source, self.metadata = source, metadata
-        self.program: Program | None = None
 
     def _refuse_what_a_gpu_would(self, grid: tuple[int, int, int]) -> None:
         metadata, problem = self.metadata, ""
@@ -57,12 +62,11 @@ class _Launcher:
             raise NotModelled(f"The CPU device does not model clusters, and {metadata.name} has num_ctas > 1.")
         if 0 not in grid:
             self._refuse_what_a_gpu_would(grid)
-        if not self.program:
-            self.program = Program(metadata.name, defined_at(self.source)[0], ptx.decode(), metadata.enable_fp_fusion)
+        program = _program(metadata.name, defined_at(self.source)[0], ptx, metadata.enable_fp_fusion)
         if on_enter:
             on_enter(details)
         if 0 not in grid:
-            self._run(self.program, grid, arguments)
+            self._run(program, grid, arguments)
         if on_exit:
             on_exit(details)
 
@@ -80,13 +84,10 @@ class _Launcher:
 
 class _Utilities:
     @staticmethod
-    def load_binary(name: str, ptx: bytes, shared: int, device: int) -> tuple[str, bytes, int, int, int]:
+    def load_binary(name: str, ptx: bytes, shared: int, device: int) -> tuple[None, bytes, int, int, int]:
         """Module, function, registers, spills and thread limit. Only ptxas knows the registers: 32 fits any launch."""
-        return name, ptx, 32, 0, card.MAX_THREADS
-
-    @staticmethod
-    def unload_module(module: Any) -> None:
-        """There is nothing to free."""
+        # With a module, Triton would later ask whichever driver is active to unload it.
+        return None, ptx, 32, 0, card.MAX_THREADS
 
     @staticmethod
     def get_device_properties(device: int | None) -> dict[str, int]:

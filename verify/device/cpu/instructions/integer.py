@@ -6,7 +6,7 @@ from functools import reduce
 
 from verify.device.cpu.native.ir import Value, Variable
 from verify.device.cpu.native.routine import Routine, Unsupported, type_width
-from verify.device.cpu.native.state import LOCAL_TAG, SHARED_TAG, TAG_SHIFT
+from verify.device.cpu.native.state import LOCAL_TAG, PARAMETERS_TAG, SHARED_TAG, TAG_SHIFT
 
 Writer = Callable[[Routine], None]
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
@@ -189,7 +189,8 @@ def _move(r: Routine) -> None:
 
 
 def _convert_address(r: Routine) -> None:
-    tag = {"local": LOCAL_TAG, "shared": SHARED_TAG}.get(r.need("global", "const", "param", "local", "shared"))
+    tags = {"global": 0, "const": 0, "param": PARAMETERS_TAG, "local": LOCAL_TAG, "shared": SHARED_TAG}
+    tag = tags[r.need(*tags)]
     address, to_space = r.read(1), r.take("to")
     if tag and address.width != 64:
         raise Unsupported

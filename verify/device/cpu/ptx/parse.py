@@ -75,6 +75,7 @@ class _Parser:
         self.procedure = Procedure("", [], [])
         self.parameters: dict[str, Leaf] = {}
         self.branches: list[tuple[Instruction, str, ChainMap[str, Leaf]]] = []
+        self.jump_tables: dict[object, list[str]] = {}
         self.in_asm = False
 
     def read(self, text: str) -> Module:
@@ -143,6 +144,9 @@ class _Parser:
                 name, _, count = declared.strip().rstrip(">").partition("<")
                 names = [f"{name}{index}" for index in range(int(count))] if count else [name]
                 self.names.maps[0].update({name: Register(kind) for name in names})
+        elif text.startswith(".branchtargets"):
+            label = self.procedure.body.pop()
+            self.jump_tables[label] = text.replace(",", " ").split()[1:]
         elif not text.startswith(".pragma"):
             name, symbol = self._variable(text)
             self.names[name] = symbol
@@ -165,11 +169,25 @@ class _Parser:
             if not isinstance(leaf, Register | Negated):
                 raise not_modelled(text, self.line)
             instruction.guard = leaf
+        if instruction.name == "brx" and not guard:
+            self._indexed_branch(*(self._leaf(operand, opcode) for operand in rest.split(",")))
+            return
         if instruction.name == "bra":
             self.branches.append((instruction, rest, self.names))
         else:
             instruction.operands = [self.known.get(x) or self._operand(x, opcode) for x in _OPERAND.findall(rest)]
         self.procedure.body.append(instruction)
+
+    def _indexed_branch(self, index: Leaf, table: Leaf) -> None:
+        """Becomes a test and a branch for each target."""
+        for number, target in enumerate(self.jump_tables[table]):
+            chosen = Register("p")
+            branch = Instruction("bra", [], chosen, self.line)
+            self.branches.append((branch, target, self.names))
+            self.procedure.body += [
+                Instruction("setp.eq.b32", [(chosen,), (index,), (number,)], line=self.line),
+                branch,
+            ]
 
     def _operand(self, text: str, opcode: str) -> Operand:
         pieces = [piece for piece in re.split(r"[,|]", text.strip("[]{}() \t\n").replace("{", "")) if piece.strip()]
