@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from verify.device.cpu.instructions.floating import Elements
 from verify.device.cpu.instructions.formats import canonical, flushed, rounded, with_sign
-from verify.device.cpu.instructions.integer import Writer
+from verify.device.cpu.instructions.integer import Writer, lanewise
 from verify.device.cpu.native.ir import Value
 from verify.device.cpu.native.routine import Routine, Unsupported
-from verify.device.cpu.tables import LENGTHS, TURNS_PER_RADIAN
+from verify.device.cpu.tables import LENGTHS, TANH_IGNORED_BITS, TANH_RANGE, TURNS_PER_RADIAN
 
 INF, NAN, TINY = float("inf"), float("nan"), 2.0**-126
 _FRACTION = (1 << 23) - 1
@@ -19,7 +19,8 @@ def tables_for(form: str) -> list[str]:
     if not {"approx", "full"} & set(parts):
         return []
     name = {"factors": "rcp", "cos": "sin"}.get(name, name)
-    return [name + "64" if "f64" in parts else name]
+    kind = parts[-1].removesuffix("x2")
+    return [name + {"f32": "", "f64": "64"}.get(kind, f"-{kind}")]
 
 
 def _lookup(r: Routine, name: str, index: Value) -> Value:
@@ -83,6 +84,12 @@ def _sine(r: Routine, x: Value) -> Value:
     return (abs(x) < INF).where(with_sign(output, negative), NAN)
 
 
+def _tanh(r: Routine, x: Value) -> Value:
+    low, high = TANH_RANGE
+    output = _lookup(r, "tanh", abs(x).bits() - x.like(low).bits() >> TANH_IGNORED_BITS).view("float")
+    return (abs(x) >= low).where((abs(x) < high).where(output, 1).apply("copysign", x), x)
+
+
 def _when_subnormal(after: Callable[[Value], Value], unit: Callable[[Routine, Value], Value]) -> Callable[..., Value]:
     def compute(r: Routine, x: Value) -> Value:
         small = abs(x) < TINY
@@ -111,6 +118,7 @@ _FLOAT32: dict[str, tuple[Callable[..., Value], Callable[..., Value]]] = {
     "ex2": (_ex2, _ex2_full_range),
     "sin": (_sine, _sine),
     "cos": (_sine, _sine),
+    "tanh": (_tanh, _tanh),
 }
 
 
@@ -140,6 +148,9 @@ def _rsqrt64(r: Routine, x: Value) -> Value:
 def _approximate(r: Routine) -> None:
     r.need("approx")
     elements = Elements(r, r.type)
+    if elements.is_half:
+        lanewise(lambda r, x: _lookup(r, f"{r.name}-{elements.name}", x.to("i32")).to("i16"))(r)
+        return
     if r.type == "f64" and (r.name, elements.ftz) in (("rcp", True), ("rsqrt", True), ("rsqrt", False)):
         compute = _high_word if elements.ftz else _rsqrt64
     elif r.type == "f32":

@@ -15,6 +15,8 @@ from verify.cache import cache_folder, write_atomically
 
 FOLDER = Path(__file__).parent
 TURNS_PER_RADIAN = float.fromhex("0x1.45f306p-3")
+TANH_RANGE = (2.0**-8, 8.0)  # below it the result is the operand, and above it one
+TANH_IGNORED_BITS = 3
 LENGTHS = {
     "rcp": 1 << 23,
     "ex2": 1 << 23,
@@ -24,6 +26,8 @@ LENGTHS = {
     "rcp64": 1 << 20,
     "rsqrt64": 1 << 21,
     "sin": 1 << 23,
+    "tanh": 11 << 23 - TANH_IGNORED_BITS,
+    **dict.fromkeys(("tanh-f16", "tanh-bf16", "ex2-f16", "ex2-bf16"), 1 << 16),
 }
 
 

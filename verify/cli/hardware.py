@@ -1,0 +1,81 @@
+"""`triton-verify hardware`: the CPU device against a real GPU."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from verify.errors import UsageError
+
+hardware = typer.Typer(help="Compare the CPU device with a GPU, or measure its tables.", no_args_is_help=True)
+_MOST_JOBS = 16  # each holds a CUDA context
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
+
+
+@hardware.command()
+def compare(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[WORD]...", help="Only cases with one of these in group or name.")
+    ] = None,
+    kernels: Annotated[int, typer.Option(min=0, metavar="N", help="How many random kernels.")] = 100,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random kernels.")] = 0,
+    jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes.")] = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Record the GPU's bits.")] = None,
+    against: Annotated[Path | None, typer.Option(metavar="FILE", help="Use a recording in place of a GPU.")] = None,
+) -> None:
+    """Say where the CPU device and the GPU at hand give different bits."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from verify.hardware import recording, survey
+    from verify.render.text import one_line, printable
+    from verify.run.pool import usable_cores
+
+    recorded = recording.load(against) if against else None
+    entries = {entry.case.name: entry for entry in recorded.entries} if recorded else {}
+    cases = [entry.case for entry in entries.values()] if recorded else survey.all_cases(seed, kernels)
+    items = [entries.get(case.name, case) for case in survey.chosen(cases, words or [])]
+    if not items:
+        raise UsageError(f"{against} holds no cases.")
+    if save:
+        _make_folder(save.parent)
+    console, comparisons = Console(stderr=True), []
+    with closing(survey.Surveyor(jobs or min(usable_cores(), _MOST_JOBS))) as surveyor:
+        environment = recorded.environment if recorded else surveyor.describe_gpu()
+        print(one_line(f"The CPU device against {environment.get('device')}, Triton {environment.get('triton')}"))
+        coming = surveyor.compare(items)
+        with suppress(KeyboardInterrupt):  # what is done is still shown and saved
+            for result in track(coming, "", len(items), console=console, transient=True, disable=not console.is_terminal):
+                comparisons.append(result)
+                if result.verdict != "identical":
+                    print(one_line(f"{result.verdict}: {result.case.name}: {result.detail}"), flush=True)
+    print("", *map(printable, survey.table(comparisons)), sep="\n")
+    if save:
+        recording.save(recording.Recording(environment, [x for result in comparisons for x in result.entries]), save)
+    if len(comparisons) < len(items):
+        print(f"Interrupted: {len(items) - len(comparisons):,} cases were not compared.")
+        raise typer.Exit(130)
+    verdicts = {result.verdict for result in comparisons}
+    raise typer.Exit(1 if "different" in verdicts else 2 if "unchecked" in verdicts else 0)
+
+
+@hardware.command()
+def measure(out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write the tables.")]) -> None:
+    """Measure the tables of the approximate instructions on the GPU at hand."""
+    from verify.device import open_device
+    from verify.hardware.measure import measure_tables
+
+    device = open_device("auto")
+    if device.kind != "cuda":
+        raise UsageError("there is no NVIDIA GPU to measure.")
+    _make_folder(out)
+    print(f"Measuring {device.name}")
+    for line in measure_tables(device, out):
+        print(line)

@@ -1,0 +1,183 @@
+"""Single PTX instructions: the approximate ones on every input, and all on edge values."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from verify.hardware.case import Case, Tensor, output
+
+BLOCK = 1 << 16  # inputs to a checksum
+_CHUNKS = 16
+_SAMPLES = 1 << 15
+_DTYPES = {
+    **{f"{kind}{bits}": f"{name}{bits}" for kind, name in (("s", "int"), ("u", "uint")) for bits in (16, 32, 64)},
+    **{f"b{bits}": f"uint{bits}" for bits in (16, 32, 64)},
+    **{"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64", "tf32": "uint32"},
+    **dict.fromkeys(("f16x2", "bf16x2"), "uint32"),
+    **dict.fromkeys(("e4m3x2", "e5m2x2", "s8", "u8"), "uint16"),
+}
+_ROUNDINGS = (".rn", ".rz", ".rm", ".rp")
+_FTZ = ("", ".ftz")
+_HALVES = ("f16", "f16x2", "bf16", "bf16x2")
+_INTEGERS = ("s16", "u16", "s32", "u32", "s64", "u64")
+
+
+def on_high_word(opcode: str) -> str:
+    """A float64 instruction as a function of 32 bits. The low words of operand and result are mixed in."""
+    body = f"mov.b64 x, {{$1, $1}}; {opcode} x, x; mov.b64 {{low, high}}, x; xor.b32 $0, low, high;"
+    return f"{{ .reg .b64 x; .reg .b32 low, high; {body} }}"
+
+
+def _by_every_divisor(opcode: str) -> str:
+    return f"{{ .reg .b32 a; mul.lo.u32 a, $1, 0x9E3779B1; {opcode} $0, a, $1; }}"
+
+
+_APPROXIMATE = [
+    *(f"{name}.approx{ftz}.f32" for name in ("rcp", "sqrt", "rsqrt", "lg2", "ex2", "sin", "cos") for ftz in _FTZ),
+    "tanh.approx.f32",
+]
+_DIVISIONS = [f"div.{kind}{ftz}.f32" for kind in ("approx", "full") for ftz in _FTZ]
+_APPROXIMATE_DOUBLE = ["rcp.approx.ftz.f64", "rsqrt.approx.ftz.f64", "rsqrt.approx.f64"]
+SWEEPS = {
+    **{opcode: f"{opcode} $0, $1;" for opcode in _APPROXIMATE},
+    **{opcode: _by_every_divisor(opcode) for opcode in _DIVISIONS},
+    **{opcode: on_high_word(opcode) for opcode in _APPROXIMATE_DOUBLE},
+}
+
+
+def sweep_cases() -> list[Case]:
+    blocks = (1 << 32) // BLOCK // _CHUNKS
+    return [
+        Case(
+            f"{opcode} on 2^32 inputs",
+            f"{opcode} from {first * BLOCK:#010x}",
+            "sweep",
+            (output("uint32", blocks), first),
+            {"PTX": ptx, "num_warps": 1},
+            blocks,
+        )
+        for opcode, ptx in SWEEPS.items()
+        for first in range(0, blocks * _CHUNKS, blocks)
+    ]
+
+
+def constraints(*dtypes: str) -> str:
+    return "=" + ",".join({"16": "h", "32": "r", "64": "l"}[dtype[-2:]] for dtype in dtypes)
+
+
+def probe(name: str, ptx: str, result: str, *operands: Tensor) -> Case:
+    """`$0` is the result, and `$1` to `$3` are the operands."""
+    a, b, c = (*operands, *operands, *operands)[:3]
+    options = {"PTX": ptx, "CONSTRAINTS": constraints(result, a.dtype, b.dtype, c.dtype)}
+    return Case("instructions", name, "instruction", (output(result, *a.shape), a, b, c), options, a.shape[0] // 128)
+
+
+def _case(ptx: str, result: str, *operands: str) -> Case:
+    """Takes PTX's names of types. `ptx` is a bare opcode or whole statements."""
+    name = ptx
+    if " " not in ptx:
+        ptx += " " + ", ".join(f"${index}" for index in range(len(operands) + 1)) + ";"
+    dtypes = [_DTYPES[operand] for operand in operands]
+    if len(dtypes) == 1 and dtypes[0].endswith("16"):
+        return probe(name, ptx, _DTYPES[result], Tensor(dtypes[0], (1 << 16,), "count"))
+    return probe(name, ptx, _DTYPES[result], *(Tensor(dtype, (_SAMPLES,), "edges") for dtype in dtypes))
+
+
+def _uniform(arity: int, *parts: tuple[str, ...] | list[str]) -> Iterator[Case]:
+    """Every opcode that the parts spell, the last being the type of all operands."""
+    for *head, kind in product(*parts):
+        yield _case(f"{''.join(head)}.{kind}", kind, *[kind] * arity)
+
+
+def _approximations() -> Iterator[Case]:
+    for opcode in (*_APPROXIMATE, *_APPROXIMATE_DOUBLE):
+        yield _case(opcode, opcode[-3:], opcode[-3:])
+    yield from (_case(opcode, "f32", "f32", "f32") for opcode in _DIVISIONS)
+    yield from _uniform(1, ["tanh.approx"], _HALVES)
+    yield from _uniform(1, ["ex2.approx"], _HALVES[:2])
+    yield from _uniform(1, ["ex2.approx.ftz"], _HALVES[2:])
+
+
+def _float_arithmetic() -> Iterator[Case]:
+    for arity, names in ((1, ["rcp", "sqrt"]), (2, ["add", "sub", "mul", "div"]), (3, ["fma"])):
+        yield from _uniform(arity, names, _ROUNDINGS, _FTZ, ["f32"])
+        yield from _uniform(arity, names, _ROUNDINGS, ["f64"])
+    for arity, names in ((2, ["add.rn", "sub.rn", "mul.rn"]), (3, ["fma.rn"])):
+        yield from _uniform(arity, names, _HALVES)
+        yield from _uniform(arity, names, [".ftz"], ["f16"])
+        yield from _uniform(arity, names, [".sat"], ["f16", "f32"])
+    yield from _uniform(3, ["fma.rn.relu"], ["f16", "bf16"])
+    for arity, names in ((1, ["abs", "neg"]), (2, ["min", "max"])):
+        yield from _uniform(arity, names, [*_HALVES, "f32", "f64"])
+        yield from _uniform(arity, names, [".ftz"], ["f16", "f32"])
+    yield from _uniform(2, ["min", "max"], [".NaN", ".xorsign.abs", ".NaN.xorsign.abs"], ["f16", "bf16", "f32"])
+    yield from _uniform(2, ["copysign"], ["f32", "f64"])
+
+
+def _comparisons() -> Iterator[Case]:
+    def holds(test: str, *operands: str) -> Case:
+        return _case(f"{{ .reg .pred p; {test}; selp.u32 $0, 1, 0, p; }}", "u32", *operands)
+
+    for relation, kind in product(("eq", "lt", "geu", "nan"), ("f16", "bf16", "f32", "ftz.f32", "f64")):
+        yield holds(f"setp.{relation}.{kind} p, $1, $2", *[kind.removeprefix("ftz.")] * 2)
+    for name, kind in product(("finite", "infinite", "notanumber", "normal", "subnormal"), ("f32", "f64")):
+        yield holds(f"testp.{name}.{kind} p, $1", kind)
+    for result, kind in (("f32", "f32"), ("u32", "f64"), ("f16x2", "f16x2"), ("u32", "bf16x2"), ("s32", "s32")):
+        yield _case(f"set.le.{result}.{kind}", result, kind, kind)
+
+
+def _conversions() -> Iterator[Case]:
+    def each(modifiers: tuple[str, ...] | list[str], targets: str, sources: str, count: int = 1) -> Iterator[Case]:
+        for modifier, target, source in product(modifiers, targets.split(), sources.split()):
+            yield _case(f"cvt{modifier}.{target}.{source}", target, *[source] * count)
+
+    integral, integers = [rounding + "i" for rounding in _ROUNDINGS], " ".join(_INTEGERS)
+    yield from each([".rzi"], f"s8 u8 {integers}", "f16 f32 f64")
+    yield from each([".rzi"], integers, "bf16")
+    yield from each([".rni", ".rmi", ".rpi"], "s32 u64", "f16 f32 f64")
+    yield from each([".rmi.ftz", ".rpi.ftz"], "s32 s64 f32", "f32")
+    yield from each([".rn"], "f16 bf16 f32 f64", integers)
+    yield from each(_ROUNDINGS[1:], "f16 f32 f64", "s32 u64")
+    yield from each(_ROUNDINGS, "f16 bf16", "f32 f64")
+    yield from each([*_ROUNDINGS, ".rn.ftz", ".rp.ftz", ".rn.sat"], "f32", "f64")
+    yield from each([""], "f32 f64", "f16 bf16")
+    yield from each(["", ".ftz"], "f64", "f32")
+    yield from each([".sat", ".ftz", ".ftz.sat"], "f32", "f32")
+    yield from each([".rn"], "f16", "bf16")
+    yield from each([".rn"], "bf16", "f16")
+    yield from each([".rn.relu", ".rn.satfinite"], "f16 bf16", "f32")
+    yield from each([".rn", ".rz", ".rn.relu"], "f16x2 bf16x2", "f32", 2)
+    yield from each([".rna", ".rn", ".rz", ".rna.satfinite"], "tf32", "f32")
+    yield from each([".rn.satfinite", ".rn.satfinite.relu"], "e4m3x2 e5m2x2", "f32", 2)
+    yield from each([".rn.satfinite"], "e4m3x2 e5m2x2", "f16x2")
+    yield from each([".rn"], "f16x2", "e4m3x2 e5m2x2")
+    yield from each([".sat"], "s8 u8 s16 u16 s32 u32", "s64 u64")
+    for kind in ("f16", "bf16", "f32", "f64"):
+        yield from each(integral, kind, kind)
+
+
+def _integer_arithmetic() -> Iterator[Case]:
+    yield from _uniform(2, ["div", "rem", "mul.hi", "min"], _INTEGERS)
+    yield from _uniform(2, ["add.sat", "sub.sat"], ["s32"])
+    yield from _uniform(2, ["mul24.lo", "mul24.hi"], ["s32", "u32"])
+    yield from _uniform(3, ["mad.hi", "mad24.hi", "sad", "bfe"], ["s32", "u32"])
+    yield from _uniform(3, ["shf.l", "shf.r"], [".wrap", ".clamp"], ["b32"])
+    yield from _uniform(1, ["abs"], ["s16", "s32", "s64"])
+    yield from _uniform(1, ["brev"], ["b32", "b64"])
+    for mode in ("", ".f4e", ".b4e", ".rc8", ".ecl", ".ecr", ".rc16"):
+        yield _case(f"prmt.b32{mode}", "b32", "b32", "b32", "b32")
+    for opcode in ("dp4a.s32.s32", "dp4a.u32.s32", "dp2a.lo.s32.u32", "dp2a.hi.u32.s32"):
+        yield _case(opcode, "s32", "s32", "s32", "s32")
+    for opcode in ("shl.b16", "shl.b32", "shl.b64", *(f"shr.{kind}" for kind in _INTEGERS)):
+        yield _case(opcode, opcode[-3:], opcode[-3:], "u32")
+    for name, bits in product(("popc.b", "clz.b", "bfind.u", "bfind.s", "bfind.shiftamt.s"), (32, 64)):
+        yield _case(f"{name}{bits}", "u32", f"b{bits}")
+    yield from (_case(f"bfe.{kind}", kind, kind, "u32", "u32") for kind in ("s64", "u64"))
+    yield _case("bfi.b32 $0, $1, $2, $3, 13;", "b32", "b32", "b32", "u32")
+    yield _case("lop3.b32 $0, $1, $2, $3, 0x6B;", "b32", "b32", "b32", "b32")
+    for name in ("add", "sub"):
+        yield _case(f"{{ .reg .b32 t; {name}.cc.u32 t, $1, $2; {name}c.u32 $0, $3, t; }}", "u32", "u32", "u32", "u32")
+
+
+def instruction_cases() -> list[Case]:
+    makers = (_approximations, _float_arithmetic, _comparisons, _conversions, _integer_arithmetic)
+    return [case for maker in makers for case in maker()]

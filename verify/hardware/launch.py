@@ -1,0 +1,104 @@
+"""Runs a case on a device, or again from the PTX that was compiled for a GPU."""
+
+import ctypes
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from verify.cache import cache_folder, write_atomically
+from verify.device import Device, open_device
+from verify.functions.launch import to_array, to_tensor
+from verify.hardware import kernels, values
+from verify.hardware.case import Case, Compiled, Tensor
+from verify.loading import import_file
+
+_STANDARD_OUTPUT = 1
+
+
+@dataclass
+class Outcome:
+    outputs: list[np.ndarray]
+    compiled: Compiled
+
+
+def inputs_of(case: Case) -> list[Any]:
+    return [
+        values.make(argument, f"{case.name} {position}") if isinstance(argument, Tensor) else argument
+        for position, argument in enumerate(case.arguments)
+    ]
+
+
+def kernel_of(case: Case) -> triton.JITFunction:
+    if case.kernel.isidentifier():
+        return getattr(kernels, case.kernel)
+    path = cache_folder("kernels") / f"random_{hashlib.sha256(case.kernel.encode()).hexdigest()[:16]}.py"
+    write_atomically(path, case.kernel.encode())
+    return import_file(path).kernel
+
+
+def _printed_by(action: Callable[[], Any]) -> np.ndarray:
+    """CUDA prints through C's standard output, and warps print in any order."""
+    with tempfile.TemporaryFile("w+") as file, redirect_stdout(file):
+        saved = os.dup(_STANDARD_OUTPUT)
+        os.dup2(file.fileno(), _STANDARD_OUTPUT)
+        try:
+            action()
+            sys.stdout.flush()
+            ctypes.CDLL(None).fflush(None)
+        finally:
+            os.dup2(saved, _STANDARD_OUTPUT)
+            os.close(saved)
+        file.seek(0)
+        return np.array(sorted(file.read().splitlines()), np.bytes_)
+
+
+def _outputs(case: Case, device: Device, launch: Callable[[list[Any]], None]) -> list[np.ndarray]:
+    arguments, results = [], []
+    for argument, value in zip(case.arguments, inputs_of(case), strict=True):
+        if isinstance(argument, Tensor):
+            value = to_tensor(value).to(device.torch_device, copy=True)
+            results += [value] * argument.output
+            if argument.block:
+                value = TensorDescriptor.from_tensor(value, list(argument.block), argument.padding)
+        arguments.append(value)
+
+    def launch_and_wait() -> None:
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device.torch_device))
+        with device.activate():
+            launch(arguments)
+            torch.cuda.synchronize() if device.kind == "cuda" else None
+
+    if case.prints:
+        return [_printed_by(launch_and_wait)]
+    launch_and_wait()
+    return [to_array(result).ravel() for result in results]
+
+
+def run(case: Case, device: Device) -> Outcome:
+    kernel, made = kernel_of(case), []
+    outputs = _outputs(case, device, lambda arguments: made.append(kernel[(case.programs,)](*arguments, **case.options)))
+    metadata = {name: value for name, value in made[0].metadata._asdict().items() if name != "target"}
+    signature = {name: kind for name, kind in made[0].src.signature.items() if name not in case.options}
+    return Outcome(outputs, Compiled(made[0].asm["ptx"], signature, metadata))
+
+
+def replay(case: Case, compiled: Compiled) -> list[np.ndarray]:
+    """The CPU device's outputs for PTX from any version of Triton."""
+
+    def launch(arguments: list[Any]) -> None:
+        source, metadata = SimpleNamespace(signature=compiled.signature), SimpleNamespace(**compiled.metadata)
+        launcher = triton.runtime.driver.active.launcher_cls(source, metadata)
+        launcher(case.programs, 1, 1, 0, compiled.ptx.encode(), None, None, None, None, *arguments)
+
+    return _outputs(case, open_device("cpu"), launch)

@@ -1,0 +1,69 @@
+"""What a GPU gave, kept so that the CPU device can be compared with it where there is none.
+
+A recording is lines of JSON under xz: a header, then an entry for each case.
+"""
+
+import hashlib
+import json
+import lzma
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from verify.cache import write_atomically
+from verify.errors import UsageError
+from verify.hardware.case import Case, Compiled
+from verify.results.codec import DecodeError, decode, encode
+
+FORMAT = 1
+_ONLY_FOR_DEBUGGERS = re.compile(r"\.section\s+\.debug[^}]*}|^\s*\.(loc|file)\s.*|//.*", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Entry:
+    case: Case
+    compiled: Compiled
+    digest: str
+    outputs: list[str] = field(default_factory=list)  # in hex; kept only if the CPU device gave other bits
+
+    @classmethod
+    def of(cls, case: Case, compiled: Compiled, outputs: list[np.ndarray], whole: bool) -> "Entry":
+        lines = _ONLY_FOR_DEBUGGERS.sub("", compiled.ptx).splitlines()
+        ptx = "\n".join(" ".join(line.split()) for line in lines if line.strip())
+        kept = [output.tobytes().hex() for output in outputs if whole]
+        return cls(case, replace(compiled, ptx=ptx), digest(outputs), kept)
+
+
+@dataclass
+class Recording:
+    environment: dict[str, str]
+    entries: list[Entry]
+
+
+def digest(outputs: list[np.ndarray]) -> str:
+    """The same for any NaN."""
+    state = hashlib.sha256()
+    for output in outputs:
+        plain = output.copy()
+        plain[output != output] = np.nan if (output != output).any() else 0
+        state.update(plain.tobytes())
+    return state.hexdigest()[:32]
+
+
+def save(recording: Recording, path: Path) -> None:
+    lines = [{"format": FORMAT, "environment": recording.environment}, *map(encode, recording.entries)]
+    write_atomically(path, lzma.compress("\n".join(map(json.dumps, lines)).encode(), preset=1))
+
+
+def load(path: Path) -> Recording:
+    try:
+        header, *lines = map(json.loads, lzma.decompress(path.read_bytes()).splitlines())
+        if header["format"] > FORMAT:
+            raise UsageError(f"{path} has format {header['format']}, and this version reads {FORMAT}: upgrade it.")
+        return Recording(decode(dict[str, str], header["environment"]), [decode(Entry, line) for line in lines])
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (lzma.LZMAError, DecodeError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(f"{path} is not a recording from `triton-verify hardware compare --save`: {error}") from None
