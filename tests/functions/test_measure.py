@@ -39,6 +39,12 @@ def test_a_planted_wrong_signed_zero_is_caught(subject):
     assert [special.kind for special in result.specials if special.wrong] == ["zero"]
 
 
+def test_mpmath_settles_a_result_on_the_edge_of_the_bound(subject, recorded_build):
+    log1p, x = subject("log1p(float64)"), [np.full(100, float.fromhex("0x1.00045afeb46c5p+0"))]
+    judged = log1p.run(x)  # 1.4999 ULP, which long double cannot tell from 1.5
+    assert (judged.steps == 1).all() and not judged.fault.any()
+
+
 def test_a_wrong_fast_reference_is_caught_by_the_audit(subject):
     sine = subject("sin(float32)")
     skewed = replace(sine.reference, fast=lambda x: np.sin(x) * (1 + 2.0**-24))

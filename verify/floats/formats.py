@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 
@@ -52,4 +51,8 @@ def is_float(name: str) -> bool:
 
 def dtype_named(name: str) -> np.dtype:
     """The NumPy dtype of a float or integer type; NumPy alone lacks bfloat16 and fp8."""
-    return np.dtype(getattr(ml_dtypes, name, name))
+    if name in FORMATS and not hasattr(np, name):
+        import ml_dtypes  # slow to import, and most runs have no need of it
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import permutations
 
+import numpy as np
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
 from verify.errors import UsageError
-from verify.floats import FORMATS, dtype_named, is_float
+from verify.floats import FORMATS, is_float
 
 PARAMETERS = ("x", "y", "z", "w")
 
@@ -93,7 +94,7 @@ class Overload:
 
     @property
     def input_bits(self) -> int:
-        return sum(8 * dtype_named(name).itemsize for name in self.args)
+        return sum(FORMATS[name].bits if is_float(name) else np.iinfo(name).bits for name in self.args)
 
 
 @cache

@@ -8,6 +8,7 @@ A result is first given a kind, so that special values stay out of the maximum, 
 - Every other result must lie within the documented bound, if there is one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import IntEnum
 
@@ -171,10 +172,17 @@ def _may_be_subnormal(expected: np.ndarray, allowed_steps: np.ndarray, fmt: Form
     return np.abs(ordinal(expected)) - reach <= 1 << fmt.precision - 1
 
 
+_INPUT_TESTS: dict[Kind, Callable[[np.ndarray], np.ndarray]] = {
+    Kind.NAN: np.isnan,
+    Kind.INFINITY: np.isinf,
+    Kind.SUBNORMAL: _is_subnormal,
+    Kind.ZERO: lambda x: x == 0,
+}
+
+
 def input_kinds(inputs: Inputs) -> np.ndarray:
     floats = [x for x in inputs if is_float(x.dtype.name)]
     if not floats:
         return np.zeros(len(inputs[0]), np.int8)
-    tests = {Kind.NAN: np.isnan, Kind.INFINITY: np.isinf, Kind.SUBNORMAL: _is_subnormal, Kind.ZERO: lambda x: x == 0}
     with np.errstate(invalid="ignore"):
-        return _first(*((np.any([test(x) for x in floats], axis=0), kind) for kind, test in tests.items()))
+        return _first(*((np.any([test(x) for x in floats], axis=0), kind) for kind, test in _INPUT_TESTS.items()))

@@ -26,9 +26,9 @@ _AUDITED = 8
 
 def measure(
     subject: Subject,
-    *,
     seed: int = 0,
     samples: int = DEFAULT_SAMPLES,
+    *,
     exhaustive: bool = False,
     progress: Callable[[str], None] = lambda text: None,
 ) -> FunctionResult:

@@ -1,6 +1,6 @@
 """The ULP report as work units: one for each overload."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +14,7 @@ from verify.floats import dtype_named
 from verify.functions.catalog import Overload, catalog, describe_types, dtype_called, overloads_of
 from verify.functions.measure import DEFAULT_SAMPLES, measure
 from verify.functions.references import reference_for
+from verify.functions.references.reference import Reference
 from verify.functions.settings import Settings, check_request, is_users, subject_for
 from verify.functions.sweep import can_sweep
 from verify.loading import split_target
@@ -37,50 +38,51 @@ def plan(
     settings = Settings(device, seed, exhaustive=device == "cuda" if exhaustive is None else exhaustive, **options)
     check_request(names, settings)
     wanted = [dtype_called(name) for text in dtypes or () for name in text.split(",")]
-    chosen: dict[str, tuple[str, Overload, bool]] = {}
-    for name in names or catalog():
-        for overload, sweepable in (_users if is_users(name) else _listed)(name, wanted, settings, bool(names)):
-            chosen[overload.label] = (name if is_users(name) else overload.name, overload, sweepable)
-    if exhaustive and not any(sweepable or overload.input_bits <= 16 for _, overload, sweepable in chosen.values()):
+    if settings.reference:
+        chosen = [pair for name in names for pair in _users(name, wanted or ["float32"], settings)]
+    else:
+        chosen = [(overload, reference_for(overload)) for overload in _listed(names, wanted)]
+    if exhaustive and not any(can_sweep(each, reference) or each.input_bits <= 16 for each, reference in chosen):
         raise UsageError(
             "--exhaustive needs a function of one 32-bit argument, and for your own function a torch reference; "
             "for a closer look at others, raise --samples"
         )
-    shared_files = [path for path in (settings.libdevice, settings.known) if path]
-    return [
-        Unit(
-            label,
-            f"{__name__}:run_unit",
-            {"name": name, "args": list(overload.args), "settings": asdict(settings)},
-            files=(*shared_files, *(split_target(each)[0] for each in (name, settings.reference) if is_users(each))),
-            gpu=device == "cuda",
-            cost=_SWEEP_SECONDS[device] if sweepable and settings.exhaustive else 0.2,
-        )
-        for label, (name, overload, sweepable) in chosen.items()
-    ]
+    return [_unit(overload, reference, settings) for overload, reference in dict(chosen).items()]
 
 
-def _listed(name: str, dtypes: list[str], settings: Settings, by_name: bool) -> list[tuple[Overload, bool]]:
-    overloads = overloads_of(name)
-    chosen = [each for each in overloads if not dtypes or not each.args or each.main_dtype in dtypes]
-    if by_name and not chosen:
-        raise UsageError(f"{overloads[0].name} does not take {' or '.join(dtypes)}; {describe_types(overloads)}")
-    return [(each, can_sweep(each, reference_for(each))) for each in chosen]
+def _unit(overload: Overload, reference: Reference | None, settings: Settings) -> Unit:
+    code = [split_target(target)[0] for target in (overload.name, settings.reference or "") if is_users(target)]
+    return Unit(
+        overload.label,
+        f"{__name__}:run_unit",
+        {"name": overload.name, "args": list(overload.args), "settings": asdict(settings)},
+        files=tuple(filter(None, (settings.libdevice, settings.known, *code))),
+        gpu=settings.device == "cuda",
+        cost=_SWEEP_SECONDS[settings.device] if settings.exhaustive and can_sweep(overload, reference) else 0.2,
+    )
 
 
-def _users(name: str, dtypes: list[str], settings: Settings, by_name: bool) -> list[tuple[Overload, bool]]:
+def _listed(names: Sequence[str], dtypes: list[str]) -> Iterator[Overload]:
+    """Only a function that was asked for by name has to take one of the dtypes."""
+    for overloads in map(overloads_of, names or catalog()):
+        chosen = [each for each in overloads if not dtypes or not each.args or each.main_dtype in dtypes]
+        if names and not chosen:
+            raise UsageError(f"{overloads[0].name} does not take {' or '.join(dtypes)}; {describe_types(overloads)}")
+        yield from chosen
+
+
+def _users(name: str, dtypes: list[str], settings: Settings) -> Iterator[tuple[Overload, Reference | None]]:
+    """Tries the function once, so that one that is not pointwise is refused and not reported on."""
     device = open_device("auto" if settings.device == "cuda" else "cpu")  # a cluster's planner may have no GPU
-    subjects = [subject_for(Context(), name, [dtype], settings, device) for dtype in dtypes or ["float32"]]
-    for subject in filter(None, subjects):
+    for subject in filter(None, (subject_for(Context(), name, [dtype], settings, device) for dtype in dtypes)):
         try:
             subject.program([np.ones(1, dtype_named(dtype)) for dtype in subject.overload.args])
         except TritonError as error:
-            raise UsageError(
-                f"{subject.overload.label} does not compile as a pointwise function: {_cause(error)}"
-            ) from None
-        except NotModelled:
-            pass  # its unit reports it as unchecked
-    return [(each.overload, can_sweep(each.overload, each.reference)) for each in subjects if each]
+            label = subject.overload.label
+            raise UsageError(f"{label} does not compile as a pointwise function: {_cause(error)}") from None
+        except (NotModelled, DeviceFault):
+            pass  # its unit reports these
+        yield subject.overload, subject.reference
 
 
 def _cause(error: BaseException) -> str:
@@ -94,15 +96,11 @@ def run_unit(context: Context, name: str, args: list[str], settings: dict[str, A
     given = Settings(**settings)
     subject = subject_for(context, name, args, given, open_device(given.device))
     if subject is None:
-        return [
-            FunctionResult(name, args, "unchecked", message="this Triton has it, but triton-verify has no reference")
-        ]
+        return [FunctionResult(name, args, "unchecked", message="triton-verify has no reference for it yet")]
     one_at_a_time = given.reference and not subject.reference.on_tensors
     samples = given.samples or (_MPMATH_SAMPLES if one_at_a_time else DEFAULT_SAMPLES)
     try:
-        return [
-            measure(subject, seed=given.seed, samples=samples, exhaustive=given.exhaustive, progress=context.attempt)
-        ]
+        return [measure(subject, given.seed, samples, exhaustive=given.exhaustive, progress=context.attempt)]
     except DeviceFault as fault:
         verdict, message = "fail", str(fault)
     except (NotModelled, ArithmeticError) as error:

@@ -13,6 +13,7 @@ from verify.functions.judge import Judge
 from verify.functions.known import known_for, load_known
 from verify.functions.launch import Program
 from verify.functions.references import reference_for
+from verify.functions.references.reference import Reference
 from verify.functions.subject import Subject, may_flush
 from verify.functions.user import user_overload, user_reference
 from verify.loading import find_name, import_file, split_target
@@ -34,8 +35,8 @@ class Settings:
     max_ulp: int | None = None  # and its bound
 
 
-def is_users(name: str | None) -> bool:
-    return name is not None and (":" in name or name.endswith(".py"))
+def is_users(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
 
 
 def check_request(names: Sequence[str], settings: Settings) -> None:
@@ -67,6 +68,7 @@ def _load(context: Context, target: str) -> Any:
 def subject_for(context: Context, name: str, args: Sequence[str], settings: Settings, device: Any) -> Subject | None:
     """None if the function has no reference."""
     build = Build.of(settings.libdevice and context.path(settings.libdevice), settings.ftz)
+    reference: Reference | None
     if is_users(name) and settings.reference:
         with device.activate():
             function, exact = _load(context, name), _load(context, settings.reference)

@@ -10,14 +10,13 @@ import numpy as np
 from verify.floats import FORMATS, is_float, spacing, to_text
 from verify.functions.authority import exact_ulp_error, settle, to_mpf, to_wide
 from verify.functions.catalog import Overload
-from verify.functions.judge import Fault, Judge, Judged
+from verify.functions.judge import Judge, Judged
 from verify.functions.known import Known
 from verify.functions.launch import Program
 from verify.functions.references.reference import Inputs, Reference, widen
 from verify.results.functions import Case
 
 _FAST_ERROR = 2.0**-61  # the usual relative error of a fast reference
-_CLOSE_CALLS = 24  # settled by mpmath in each batch
 _AUDIT_ULP = 1 / 16
 
 
@@ -66,7 +65,7 @@ class Subject:
         if not len(close):
             return judged
         exact = judged.exact.copy()
-        for row in close[np.lexsort((margin[close], judged.fault[close] == Fault.NONE))][:_CLOSE_CALLS]:
+        for row in close:
             if value := self.confirm(judged, row):
                 exact[row] = to_wide(value)
         return self.judge(inputs, judged.result, exact)
@@ -102,8 +101,11 @@ class Subject:
 
     def case(self, judged: Judged, row: int = 0, *, confirm: bool = True) -> Case:
         """One result for the record, with its error as mpmath has it."""
-        result, error, exact = judged.result[row], float(judged.error[row]), judged.exact[row]
         value = self.confirm(judged, row) if confirm else None
+        one = judged[[row]]
+        if value:
+            one = self.judge(one.inputs, one.result, np.array([to_wide(value)]))
+        result, error, exact = one.result[0], float(one.error[0]), one.exact[0]
         if not is_float(self.overload.returns):
             exact_text = str(exact)
         elif value:
@@ -115,9 +117,9 @@ class Subject:
         return Case(
             inputs=[to_text(values[row]) for values in judged.inputs],
             result=to_text(result),
-            expected=to_text(judged.expected[row]),
+            expected=to_text(one.expected[0]),
             exact=exact_text,
             ulp=error if np.isfinite(error) else None,
-            steps=None if np.isnan(result) or np.isnan(exact) else int(judged.steps[row]),
+            steps=None if np.isnan(result) or np.isnan(exact) else int(one.steps[0]),
             confirmed=self.reference.raw or value is not None,
         )

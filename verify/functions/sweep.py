@@ -14,6 +14,7 @@ from verify.floats import is_float
 from verify.functions import sweep_kernel as kernel
 from verify.functions.catalog import Overload
 from verify.functions.judge import Fault, Judged, Kind
+from verify.functions.known import Known
 from verify.functions.references.reference import Reference
 from verify.functions.screening import ALL_BLOCKS, BLOCK, Screening, TorchFunction, block_inputs, describe_block, screen
 from verify.functions.subject import ReferenceMismatch, Subject
@@ -21,6 +22,8 @@ from verify.functions.tally import Tally
 
 _WORST_BLOCKS = 2
 _FAILING_BLOCKS = 8  # enough to describe a failure; the device's counts serve for the rest
+
+_Cover = dict[tuple[Fault, Known | None], np.ndarray]
 
 
 def can_sweep(overload: Overload, reference: Reference | None) -> bool:
@@ -67,9 +70,9 @@ def sweep(
     return []
 
 
-def _cover(subject: Subject, found: Screening) -> dict[tuple[Fault, Any], np.ndarray]:
+def _cover(subject: Subject, found: Screening) -> _Cover:
     """The rows with each fault, by the known deviation that covers the whole block, or under None."""
-    cover = {}
+    cover: _Cover = {}
     breach = found.figures[:, kernel.WORST_BREACH]
     for fault in (each for each in Fault if each):
         open_rows = found.counts[:, kernel.FAULTS.start + fault] > 0
@@ -88,9 +91,9 @@ def _furthest_first(found: Screening, rows: Any) -> np.ndarray:
     return rows[np.argsort(-found.figures[rows, kernel.WORST_BREACH], kind="stable")]
 
 
-def _landmarks(found: Screening, cover: dict[tuple[Fault, Any], np.ndarray]) -> Iterator[int]:
+def _landmarks(found: Screening, cover: _Cover) -> Iterator[int]:
     """The rows that the device cannot judge, and those that hold a maximum or a known deviation's worst case."""
-    yield from np.flatnonzero(found.mixed)
+    yield from np.flatnonzero(found.mixed).tolist()
     worst = np.where(found.mixed, 0, found.figures[:, kernel.WORST])
     yield from (row for row in np.argsort(-worst, kind="stable")[:_WORST_BLOCKS] if worst[row] > 0)
     subnormal = np.where(found.mixed, 0, found.figures[:, kernel.WORST_SUBNORMAL])
@@ -115,7 +118,7 @@ def _finite(values: Any) -> Any:
     return np.minimum(values, float(np.finfo(np.float32).max))
 
 
-def _count(tally: Tally, found: Screening, left: np.ndarray, cover: dict[tuple[Fault, Any], np.ndarray]) -> None:
+def _count(tally: Tally, found: Screening, left: np.ndarray, cover: _Cover) -> None:
     totals = found.counts.sum(axis=0, dtype=np.int64) - found.counts[~left].sum(axis=0, dtype=np.int64)
     figures, kinds = _finite(found.figures[left]), totals[kernel.KINDS]
     tally.kinds += kinds

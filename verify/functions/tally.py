@@ -68,7 +68,7 @@ class Tally:
         self.worst = _leaders(self.worst, judged, _ordinary_error, _LEADERS)
         self.nearest = _leaders(self.nearest, judged, self._share_of_allowance, _LEADERS)
         counts = np.bincount(judged.kind, minlength=len(Kind))
-        for kind in (Kind(code) for code in np.flatnonzero(counts[1:]) + 1):
+        for kind in (each for each in Kind if each and counts[each]):
             of_kind = judged[np.flatnonzero(judged.kind == kind)]
             self.examples[kind] = _examples(self.examples.get(kind), of_kind)
         self._add_faults(judged[np.flatnonzero(judged.fault)], counted)

@@ -44,6 +44,11 @@ def _minimum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return -_maximum(-x, -y)
 
 
+def _nextafter(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """NumPy may return `x` where C returns `y`, which matters between the two zeros."""
+    return np.where(x == y, y, np.nextafter(x, y))
+
+
 def _logb(x: np.ndarray) -> np.ndarray:
     return np.select([x == 0, ~np.isfinite(x)], [-np.inf, np.abs(x)], np.frexp(x)[1] - 1)
 
@@ -107,5 +112,5 @@ ARITHMETIC = {
     ),
     "logb": _exactly(_logb, lambda x: mp.mpf(mp.frexp(x)[1] - 1), "libdevice.logb(x)"),
     "copysign": Reference(np.copysign, torch="copysign", raw=True),
-    "nextafter": Reference(lambda x, y: np.where(x == y, y, np.nextafter(x, y)), torch="nextafter", raw=True),
+    "nextafter": Reference(_nextafter, torch="nextafter", raw=True),
 }

@@ -35,7 +35,7 @@ def libm(name: str) -> Callable[..., np.ndarray]:
 
     def apply(*arguments: np.ndarray) -> np.ndarray:
         *orders, x = arguments
-        values = (_LongDouble * len(x)).from_buffer_copy(np.ascontiguousarray(x, WIDE))
+        values = (_LongDouble * len(x)).from_buffer_copy(x.astype(WIDE).tobytes())
         results = map(_c_function(name), *(order.astype(int).tolist() for order in orders), values)
         return np.frombuffer(bytearray().join(results), WIDE)
 
