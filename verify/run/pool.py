@@ -1,12 +1,13 @@
 """Worker processes on this machine."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from queue import LifoQueue
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import psutil
 
@@ -19,6 +20,8 @@ WORKERS_PER_GPU = 8
 _MEMORY_SHARE = 0.8
 _LEAST_MEMORY = 4 * 2**30
 
+Answer = TypeVar("Answer")
+
 
 class Pool(Protocol):
     """Somewhere to run units."""
@@ -30,17 +33,43 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
+class Crew:
+    """Workers that take tasks as they come free, the first in the list first."""
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self.workers = workers
+        self._threads = ThreadPoolExecutor(len(workers))
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        for worker in reversed(workers):
+            self._idle.put(worker)
+
+    def submit(self, task: Callable[[Worker], Answer]) -> Future[Answer]:
+        return self._threads.submit(self._do, task)
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.interrupt()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self.workers:
+            worker.close()
+
+    def _do(self, task: Callable[[Worker], Answer]) -> Answer:
+        worker = self._idle.get()
+        try:
+            return task(worker)
+        finally:
+            self._idle.put(worker)
+
+
 class LocalPool:
     def __init__(self, first: Worker, jobs: int | None) -> None:
-        """`first` has made the plan, and so has torch loaded already."""
-        self._workers = [first]
-        self._jobs = jobs
+        """`first` makes the plan, and so has torch loaded when the units start."""
+        self._first, self._jobs = first, jobs
         self._gpus = 0
-        self._idle: LifoQueue[Worker] = LifoQueue()
-        self._threads = ThreadPoolExecutor()
+        self._crew = Crew([first])
 
     def survey(self, device: str, libdevice: str | None) -> Machine:
-        machine = survey_in(self._workers[0], device, libdevice)
+        machine = survey_in(self._first, device, libdevice)
         self._gpus = machine.gpus
         return machine
 
@@ -48,34 +77,20 @@ class LocalPool:
         cores = usable_cores()
         default = max(self._gpus, min(cores, WORKERS_PER_GPU * self._gpus)) if self._gpus else cores
         jobs = min(self._jobs or default, len(plan.units))
-        first = self._workers[0]
-        first.limits = with_memory_share(first.limits, jobs)
-        self._workers += [Worker(first.limits) for _ in range(jobs - 1)]
-        for index, worker in reversed(list(enumerate(self._workers))):
-            if self._gpus:
+        limits = self._first.limits = with_memory_share(self._first.limits, jobs)
+        self._crew = Crew([self._first, *(Worker(limits) for _ in range(jobs - 1))])
+        if self._gpus:
+            for index, worker in enumerate(self._crew.workers):
                 worker.environment["CUDA_VISIBLE_DEVICES"] = gpu_for(index, self._gpus)
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(jobs)
 
     def slots(self) -> int:
-        return len(self._workers)
+        return len(self._crew.workers)
 
     def submit(self, unit: Unit, seconds: float | None) -> Future[Outcome]:
-        return self._threads.submit(self._perform, unit, seconds)
+        return self._crew.submit(lambda worker: worker.perform(unit, seconds))
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.interrupt()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
-
-    def _perform(self, unit: Unit, seconds: float | None) -> Outcome:
-        worker = self._idle.get()
-        try:
-            return worker.perform(unit, seconds)
-        finally:
-            self._idle.put(worker)
+        self._crew.close()
 
 
 def survey_in(worker: Worker, device: str, libdevice: str | None) -> Machine:

@@ -86,7 +86,7 @@ class Worker:
         """Run a unit to its end, through as many crashes as it can take."""
         started = time.monotonic()
         crashes: list[Crash] = []
-        forgiven = False
+        killed_on: list[str] = []
         while True:
             last_try = len(crashes) >= MAX_CRASHES or any(crash.cause == "hang" for crash in crashes)
             left = None if seconds is None else max(0.0, seconds - (time.monotonic() - started))
@@ -97,8 +97,9 @@ class Worker:
             except CallFailed as error:
                 return Outcome(unfinished=Unfinished(unit.name, "error", *error.args))
             except WorkerLost as lost:
-                if lost.from_outside and not forgiven:
-                    forgiven = True  # a kill says nothing about the input, unless it happens again
+                # A kill says nothing about the input, unless it comes at the same one again or keeps coming.
+                if lost.from_outside and lost.crash.attempt not in killed_on and len(killed_on) < MAX_CRASHES:
+                    killed_on.append(lost.crash.attempt)
                     continue
                 crashes.append(lost.crash)
                 if last_try or not unit.restartable:
