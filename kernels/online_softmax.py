@@ -46,7 +46,7 @@ def _online_softmax_kernel(x_ptr, out_ptr, n, row_stride, col_stride, BLOCK: tl.
     for start in range(0, n, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         shifted = load_block(x_ptr, cols, n, col_stride, 0.0) - top
-        y = shifted - tl.log(total) if LOG else tl.exp(shifted) / total
+        y = shifted - tl.log(total) if LOG else tl.exp(shifted) * (1.0 / total)
         tl.store(out_ptr + row * n + cols, y, mask=cols < n)
 
 

@@ -1,0 +1,85 @@
+"""How many small changes to `kernels/` the fuzzer catches at its defaults: `python -m benchmarks.mutation`.
+
+It runs on the CPU device. Each mutant's fate is saved as it comes, and a second run with the same `--log` goes on
+from there. docs/kernels.md describes the method.
+"""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.mutation.mutants import OPERATORS, shuffled_mutants
+from benchmarks.mutation.trial import CHANGED, INVALID, NO_DIFFERENCE, SAME_CODE, Fate, OriginalFails, try_mutant
+
+TARGET = 0.95
+
+
+def run(count: int, seed: int, log: Path | None) -> list[Fate]:
+    """Tries mutants until `count` of them have compiled to other PTX than the original's."""
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    saved = {fate.key: fate for fate in (Fate(**json.loads(line)) for line in lines)}
+    fates: list[Fate] = []
+    for mutant in shuffled_mutants(seed):
+        if sum(bool(fate.kernel) for fate in fates) == count:
+            break
+        try:
+            fates.append(fate := saved.get(mutant.key) or try_mutant(mutant))
+        except OriginalFails as error:
+            print(f"Left out: {mutant}, since {error}", flush=True)
+            continue
+        if mutant.key not in saved:
+            print(f"{len(fates):4} {fate.behaviour:17}{fate.fuzzer:7}{fate.change}", file=sys.stderr, flush=True)
+            if log:
+                with log.open("a") as file:
+                    print(json.dumps(asdict(fate)), file=file)
+    return fates
+
+
+def _row(label: str, fates: list[Fate]) -> str:
+    fuzzer, close = Counter(fate.fuzzer for fate in fates), Counter(fate.assert_close for fate in fates)
+    counts = [
+        fuzzer["failed"],
+        fuzzer["failed"] + fuzzer["warned"],
+        close["failed"],
+        close["failed"] + close["faulted"],
+    ]
+    return f"| {label} | {len(fates)} | " + " | ".join(f"{n} ({n / max(len(fates), 1):.1%})" for n in counts) + " |"
+
+
+def report(fates: list[Fate]) -> bool:
+    """Prints the results as Markdown, and says whether the target is met."""
+    groups = {name: [fate for fate in fates if fate.behaviour == name] for name in (CHANGED, NO_DIFFERENCE)}
+    changed, tally = groups[CHANGED], Counter(fate.behaviour for fate in fates)
+    print("; ".join(f"{name}: {tally[name]}" for name in (CHANGED, NO_DIFFERENCE, SAME_CODE, INVALID)), end="\n\n")
+    print("| Change | Mutants | Fuzzer fails | or warns | `assert_close` fails | or the device faults |")
+    print("|---|---|---|---|---|---|")
+    for operator in OPERATORS:
+        print(_row(operator, [fate for fate in changed if fate.operator == operator]))
+    print(_row("all", changed))
+    lists = {
+        "Survivors": [fate for fate in changed if fate.fuzzer == "missed"],
+        "Only warned of": [fate for fate in changed if fate.fuzzer == "warned"],
+        "Not counted: only the fuzzer saw a change": [f for f in groups[NO_DIFFERENCE] if f.fuzzer != "missed"],
+        "Not counted: nothing saw a change": [fate for fate in groups[NO_DIFFERENCE] if fate.fuzzer == "missed"],
+    }
+    for title, listed in lists.items():
+        print(f"\n{title} ({len(listed)})")
+        for fate in sorted(listed, key=lambda fate: fate.change):
+            print(f"- {fate.kernel}, {fate.change}", *filter(None, [fate.finding or fate.witness]), sep="; ")
+    return sum(fate.fuzzer == "failed" for fate in changed) >= TARGET * len(changed) > 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mutants", type=int, default=250)
+    parser.add_argument("--seed", type=int, default=0, help="chooses the mutants; the fuzzer keeps its default seed")
+    parser.add_argument("--log", type=Path, help="a JSON Lines file of fates")
+    options = parser.parse_args()
+    sys.exit(not report(run(options.mutants, options.seed, options.log)))
+
+
+if __name__ == "__main__":
+    main()
