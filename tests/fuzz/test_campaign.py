@@ -154,6 +154,24 @@ def test_gradients_get_strided_and_expanded_incoming_gradients():
     assert check(partial_gradient, torch.mul, "n, n -> n", operands={"b": verify.Operand(grad=False)}).passed
 
 
+def inference_only(x):
+    assert not x.requires_grad
+    return structural.double(x)
+
+
+def test_a_function_without_a_backward_pass_is_not_failed_for_it():
+    refusing = check(inference_only, examples=3)
+    assert refusing.passed and "gradients were not checked" in refusing.notes[0]
+    unseen = check(lambda x: x.clone().copy_(structural.double(x)), examples=3)
+    assert unseen.passed and [(each.kind, each.severity) for each in unseen.findings] == [("gradient", "warn")]
+
+
+def test_an_endless_loop_ends_the_run(monkeypatch):
+    monkeypatch.setenv("TRITON_VERIFY_STEP_LIMIT", "100000")
+    result = check(structural.spin)
+    assert result.examples == 1 and "endless loop" in result.findings[0].message
+
+
 def campaign(function, context, **settings):
     contract = make_contract(function, structural.double_reference, ROWS, dtypes=["float32"])
     return Campaign(contract, open_device("cpu"), Settings(**settings), context).run()

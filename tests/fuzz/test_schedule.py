@@ -34,9 +34,9 @@ def cases(plan):
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_every_class_is_covered_whatever_the_seed(seed):
-    drawn = list(cases(schedule(lambda a, b: a @ b, "m k, k n -> m n", seed)))
+    drawn = list(cases(schedule(lambda a, b: a.exp() @ b, "m k, k n -> m n", seed)))
     assert {case.dtype for case in drawn} == {"float32", "float16", "bfloat16"}
-    assert {case.arguments["a"].fill.values for case in drawn} == set(VALUES)
+    assert {case.arguments[name].fill.values for case in drawn for name in "ab"} == set(VALUES)
     for name in "ab":
         assert {case.arguments[name].layout_name for case in drawn} == {*LAYOUTS, *FAR}
     for name in "mkn":
@@ -74,6 +74,11 @@ def test_long_rows_follow_the_axis_that_the_reference_works_along():
     assert schedule(lambda x: x.cumsum(0), "m n -> m n").survey.coupled == ["m"]
     assert schedule(lambda x: x.softmax(1), "m n -> m n").survey.coupled == ["n"]
     assert schedule(lambda x: x.exp(), "m n -> m n").survey.coupled == []
+
+
+def test_masks_go_only_where_they_have_a_meaning():
+    plan = schedule(lambda q, k, bias: (q @ k.T + bias).softmax(-1), "m d, n d, m n -> m n")
+    assert plan.maskable == ["bias"]
 
 
 def test_a_quadratic_reference_gets_short_sequences():

@@ -25,5 +25,6 @@ def fuzz(
     options: Options,
 ) -> None:
     """Fuzz kernels against their torch references."""
+    dtype = dtype and [name.strip() for names in dtype for name in names.split(",")]
     arguments = {"paths": paths, "reference": reference, "signature": signature, "dtypes": dtype, "examples": examples}
     execute(options, {"verify.fuzz.plan:plan": {**arguments, "strict": True}}, seconds=time)

@@ -27,9 +27,7 @@ from verify.results.kernels import Finding, KernelResult
 from verify.run import Context, WorkerSpoiled
 
 SECONDS_AN_EXAMPLE = 300
-_DRAWS_AN_EXAMPLE = 5  # how many may be drawn for each that the reference accepts
-_AUDITS = 3
-_LARGEST_AUDIT = 2000  # elements
+_AIMS_AN_EXAMPLE, _TURNS_AN_AIM = 2, 3  # how much may be drawn for each example that the reference accepts
 
 
 @dataclass(frozen=True)
@@ -90,29 +88,31 @@ class Campaign:
     def replay(self, case: Case) -> KernelResult:
         with suppress(_Stop):
             self._count(self._attempt("the saved case", case.launched(specialised=True), audit=True))
+        self.tally.launched += 0 in case.sizes.values()  # an empty example needs no launch
         return self._result(self._findings(self.evidence, refine=False), [case.dtype], 1)
 
     def _examples(self) -> Iterator[tuple[str, Case]]:
         tally, wanted = self.tally, self.wanted
         for index in count():
-            hopeless = index >= _DRAWS_AN_EXAMPLE * (wanted or max(tally.examples, DEFAULT_EXAMPLES))
-            if tally.examples == wanted or hopeless or (tally.examples and self._out_of_time(index)):
+            hopeless = index >= _AIMS_AN_EXAMPLE * (wanted or max(tally.examples, DEFAULT_EXAMPLES)) + len(
+                self.schedule.aims
+            )
+            late = self.deadline is not None and tally.examples and time.monotonic() > self.deadline
+            if tally.examples == wanted or hopeless or late:
+                if index < len(self.schedule.aims):
+                    why = "time ran out" if late else "few examples were asked for"
+                    tally.note(f"{why}: covering every class takes {len(self.schedule.aims)} examples")
                 break
             with suppress(Undrawable):
-                yield f"example {index}", self.schedule.case(index)
+                for turn in range(_TURNS_AN_AIM):  # a reference that wants, say, an even size must not cost the aim
+                    rejected = tally.rejected
+                    yield f"example {index}" + "'" * turn, self.schedule.case(index, turn)
+                    if tally.rejected == rejected:
+                        break
         for config in range(tally.configs):
             with suppress(Undrawable):
                 for turn, case in enumerate(self.schedule.config_cases(config)):
                     yield f"example {turn} of autotune config {config}", case
-
-    def _out_of_time(self, index: int) -> bool:
-        if self.deadline is None or time.monotonic() < self.deadline:
-            return False
-        if index < len(self.schedule.aims):
-            self.tally.note(
-                f"time ran out after {index} of the {len(self.schedule.aims)} examples that cover every class"
-            )
-        return True
 
     def _attempt(self, key: str, case: Case, audit: bool = False) -> Report | None:
         """The report on one example; None if it lies outside the reference's domain."""
@@ -123,7 +123,7 @@ class Campaign:
                 raise _Stop
             return None  # only the crashed examples are still looked for
         self._announce(key, case)
-        audit |= case.ordinary and 0 < case.elements <= _LARGEST_AUDIT and self.tally.audits < _AUDITS
+        audit |= self.tally.wants_audit(case)
         started = time.monotonic()
         try:
             report = self._confirmed(
@@ -135,6 +135,9 @@ class Campaign:
         except CudaFault as error:
             self._lose_gpu(error)
             return Report(case, [Problem("crash", FAIL, f"the GPU faulted, and the run could not go on: {error}")])
+        if any(problem.ruinous for problem in report.problems):
+            self.stopped = True
+            self.tally.note("the run ended at the first endless loop")
         if not self.settings.isolated and time.monotonic() - started > SECONDS_AN_EXAMPLE:
             self.stopped = True
             self.tally.doubt = f"{key} took over {SECONDS_AN_EXAMPLE} s, the limit; bound the sizes with dims="
@@ -164,7 +167,7 @@ class Campaign:
         new = [each for each in report.problems if each.severity != WARN and each.cause not in self.evidence.clues]
         if report.case.launching.specialised or all(each.kind in self.contract.waive for each in new):
             return report
-        if self.tally.doubt and not report.failed:
+        if (self.tally.doubt and not report.failed) or any(each.ruinous for each in new):
             return report
         native = self.examiner.examine(report.case.launched(specialised=True))
         if report.outcome.error is not None and native.outcome.error is None and new[0].kind == "exception":
@@ -227,6 +230,8 @@ class Campaign:
         reason = tally.why_unchecked(dtypes, wanted)
         if tally.rejected and tally.examples:
             tally.note(f"the reference raised on {tally.rejected} more example(s), first with {tally.rejection}")
+        if tally.unaudited and not tally.audited:
+            tally.note(f"no example was audited: {tally.unaudited}")
         if failed and tally.doubt:
             tally.note(f"not everything could be judged: {tally.doubt}")
         return KernelResult(

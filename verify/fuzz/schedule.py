@@ -96,6 +96,7 @@ _NARROW = [
     Aim(values="tiny", scale=1e-5),
     Aim(values="large", scale=6),
     Aim(values="masked", alone=True),
+    Aim("long", "ramp", 1),
     Aim(values="zero rows", alone=True),
     Aim(values="landmarks"),
 ]
@@ -140,17 +141,18 @@ class Schedule:
         self.domain, self.survey, self.seed, self.gradients = domain, survey, seed, gradients
         # float32 shows short constants that half precision hides, and float64 is slow to judge.
         self.main_dtype = "float32" if "float32" in domain.dtypes else domain.dtypes[0]
+        self.maskable = [name for name in domain.operands if name not in survey.unmaskable]
         self.aims = self._table()
         self.default_examples = max(DEFAULT_EXAMPLES, len(self.aims))
 
-    def case(self, index: int) -> Case:
-        """Raises Undrawable if the contract leaves no example for this aim."""
+    def case(self, index: int, turn: int = 0) -> Case:
+        """Each turn is another example for the same aim. Raises Undrawable if the contract leaves none."""
 
         def draw_case(draw: Draw) -> Case:
             aim = self.aims[index] if index < len(self.aims) else self._any_aim(draw, index)
             return self._draw_case(draw, aim, index)
 
-        return draw_seeded(draw_case, f"{self.seed}/{index}")
+        return draw_seeded(draw_case, f"{self.seed}/{index}/{turn}")
 
     def config_cases(self, config: int) -> list[Case]:
         aims = [Aim(shape, config=config) for shape in _EXTRA_SHAPES]
@@ -165,8 +167,7 @@ class Schedule:
             for name, dim in domain.dims.items()
             if isinstance(dim.max, int) and dim.max <= _LARGEST_LIMIT
         ]
-        matrices = [name for name, axes in zip(domain.operands, domain.signature.inputs, strict=True) if len(axes) > 1]
-        each_dimension += [Aim("long", "leading mask", alone=True, operand=name) for name in matrices[1:]]
+        each_dimension += [Aim("long", "leading mask", alone=True, operand=name) for name in self.maskable[1:]]
         if len(names) == 1:
             each_dimension.append(Aim("vast", "spike", 1e5, layout=CONTIGUOUS))
         others = [dtype for dtype in domain.dtypes if dtype != self.main_dtype]
@@ -203,7 +204,7 @@ class Schedule:
         focus = aim.focus or self._draw_focus(draw, aim, rank)
         sizes = draw_sizes(draw, domain, aim.shape, focus, rank, self.survey.growth)
         dtype = aim.dtype or self.main_dtype
-        arguments = _draw_arguments(draw, domain, aim, sizes, dtype, focus)
+        arguments = _draw_arguments(draw, domain, aim, self._draw_chosen(draw, aim, dtype), sizes, dtype, focus)
         for name, argument in arguments.items():
             able = self.gradients and domain.operands[name].grad and dtype_name(argument.data.dtype) in DIFFERENTIABLE
             wanted = pick(draw, [False, True]) if aim.gradients == "some" else aim.gradients == "all"
@@ -221,6 +222,16 @@ class Schedule:
             Layout(incoming, _draw_variant(draw, aim)),
             Launching(aim.specialised, config, tuning=index % 4 == 3),
         )
+
+    def _draw_chosen(self, draw: Draw, aim: Aim, dtype: str) -> list[str]:
+        """The operands that get the aim's values and layout."""
+        operands = self.domain.operands
+        if aim.operand is not None:
+            return [aim.operand]
+        if VALUES[aim.values].masks:
+            return self.maskable[:1] if aim.alone else self.maskable
+        floats = [name for name, operand in operands.items() if set(operand.dtype or [dtype]) & set(FLOATS)]
+        return [pick(draw, floats[:1] + floats or list(operands))] if aim.alone else list(operands)
 
     def _draw_focus(self, draw: Draw, aim: Aim, rank: int) -> str | None:
         """A dimension along which elements act on each other, or else most often the last of the first operand."""
@@ -248,15 +259,11 @@ def _draw_variant(draw: Draw, aim: Aim) -> int:
 
 
 def _draw_arguments(
-    draw: Draw, domain: Domain, aim: Aim, sizes: Sizes, dtype: str, focus: str | None
+    draw: Draw, domain: Domain, aim: Aim, chosen: list[str], sizes: Sizes, dtype: str, focus: str | None
 ) -> dict[str, Argument]:
-    chosen = names = list(domain.operands)
-    if aim.alone:
-        floats = [name for name in names if set(domain.operands[name].dtype or [dtype]) & set(FLOATS)] or names
-        chosen = [aim.operand or pick(draw, floats[:1] + ([] if VALUES[aim.values].masks else floats))]
     scale = pick(draw, VALUES[aim.values].scales) if aim.scale is None else aim.scale
     arguments = {}
-    for name, axes in zip(names, domain.signature.inputs, strict=True):
+    for name, axes in zip(domain.operands, domain.signature.inputs, strict=True):
         along = [at for at, axis in enumerate(expand(axes, sizes)) if focus in names_in(axis)]
         values = (aim.values, scale) if name in chosen else (NORMAL, 1.0)
         fill = Fill(*values, seed=draw(_SEEDS), axis=along[-1] if along else -1)

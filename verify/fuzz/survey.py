@@ -1,7 +1,8 @@
 """What a few small runs of the reference tell about a kernel before any example is drawn.
 
-They show which operands it overwrites, along which dimensions elements act on each other (where long rows, masks and
-ties matter), and which dimensions make it costly faster than they make the operands large.
+They show which operands it overwrites, in which a mask of -inf has a meaning, along which dimensions elements act on
+each other (where long rows, masks and ties matter), and which dimensions make it costly faster than they make the
+operands large.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from verify.fuzz.checks.calling import results_of, run_on_copies
 from verify.fuzz.checks.memory import PlainDispatchMode
 from verify.fuzz.inputs.case import make_argument
 from verify.fuzz.inputs.domain import Domain
-from verify.fuzz.inputs.dtypes import bits, differences
+from verify.fuzz.inputs.dtypes import DIFFERENTIABLE, bits, differences, dtype_name
 from verify.fuzz.inputs.layouts import Layout
 from verify.fuzz.inputs.shapes import Growth, project, smallest_sizes
 from verify.fuzz.inputs.signature import ANY_SIZE, dimension_names, expand
@@ -27,6 +28,7 @@ from verify.fuzz.inputs.values import Fill
 @dataclass(frozen=True)
 class Survey:
     overwritten: list[str] = field(default_factory=list)
+    unmaskable: list[str] = field(default_factory=list)
     coupled: list[str] = field(default_factory=list)
     growth: dict[str, Growth] = field(default_factory=dict)
 
@@ -49,12 +51,16 @@ def survey(reference: Callable[..., Any] | None, domain: Domain) -> Survey:
     sizes = smallest_sizes(domain, 4)
     if reference is None:
         return Survey()
-    overwritten, coupled, growth = [], [], {}
+    overwritten, unmaskable, coupled, growth = [], [], [], {}
     with _ignoring_reference_errors():
         tensors = _operands(domain, sizes, seed=0)
         _, after = run_on_copies(reference, tensors, domain.draw_params(sizes, 0))
         overwritten = [name for name, tensor in zip(domain.operands, after, strict=True) if tensor._version]
     results = results_of(reference, domain.with_inplace(overwritten))
+    for name in domain.operands:
+        with _ignoring_reference_errors():
+            if not _takes_masks(results, domain, sizes, name):
+                unmaskable.append(name)
     for name in dimension_names(domain.signature.inputs):
         with _ignoring_reference_errors():
             if _is_coupled(results, domain, sizes, name):
@@ -62,7 +68,7 @@ def survey(reference: Callable[..., Any] | None, domain: Domain) -> Survey:
     for name in domain.dims:
         with _ignoring_reference_errors():
             growth[name] = _growth(reference, domain, name)
-    return Survey(overwritten, coupled, growth)
+    return Survey(overwritten, unmaskable, coupled, growth)
 
 
 def _ignoring_reference_errors() -> suppress:
@@ -74,6 +80,29 @@ def _operands(domain: Domain, sizes: dict[str, int], seed: int) -> list[torch.Te
         make_argument(domain, name, sizes, (operand.dtype or domain.dtypes)[0], Fill(seed=seed + at), Layout()).data
         for at, (name, operand) in enumerate(domain.operands.items())
     ]
+
+
+def _takes_masks(results: Callable[..., list[Any]], domain: Domain, sizes: dict[str, int], name: str) -> bool:
+    """Whether -inf at the end of some axis adds no NaN to the results. It does in a factor of a matrix product."""
+    position, operand = list(domain.operands).index(name), domain.operands[name]
+    tensors = _operands(domain, sizes, seed=0)
+    if dtype_name(tensors[position].dtype) not in DIFFERENTIABLE:
+        return True
+    if operand.finite or operand.min is not None:
+        return False
+
+    def nans(tensor: torch.Tensor) -> int:
+        given = [*tensors[:position], tensor, *tensors[position + 1 :]]
+        outputs, _ = run_on_copies(results, given, domain.draw_params(sizes, 0))
+        return sum(int((output != output).sum()) for output in outputs if isinstance(output, torch.Tensor))
+
+    def masked(axis: int) -> torch.Tensor:
+        raw = tensors[position].clone()
+        torch.atleast_1d(raw).select(axis, -1).fill_(-torch.inf)
+        return operand.prepare(raw) if operand.prepare else raw
+
+    plain = nans(tensors[position])
+    return any(nans(masked(axis)) <= plain for axis in range(max(tensors[position].dim(), 1)))
 
 
 def _is_coupled(results: Callable[..., list[Any]], domain: Domain, sizes: dict[str, int], name: str) -> bool:

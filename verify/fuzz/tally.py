@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from verify.fuzz.checks.examiner import Report
 from verify.fuzz.checks.problems import UNCHECKED
+from verify.fuzz.inputs.case import Case
 from verify.fuzz.inputs.shapes import size_classes
 from verify.fuzz.oracle import Judgement
 from verify.results.kernels import Accuracy, Coverage
 
 _MOST_NOTES = 12
+_AUDITS = 3
+_LARGEST_AUDIT = 2000
 
 
 @dataclass
@@ -18,8 +21,9 @@ class Tally:
     examples: int = 0
     launched: int = 0
     rejected: int = 0
-    audits: int = 0  # examples on which mpmath was asked
-    audited: int = 0  # and those on which it could answer
+    audited: int = 0  # examples that mpmath confirmed
+    largest_audit: int = _LARGEST_AUDIT  # elements; it falls each time that mpmath has no answer
+    unaudited: str = ""  # why it had none
     configs: int = 0
     rejection: str = ""  # the first error of the reference
     doubt: str = ""  # the first thing that could not be judged
@@ -53,10 +57,12 @@ class Tally:
         if report.case.ordinary:
             self._measure(report)
         answers = {judgement.mpmath for judgement in report.judgements if judgement.mpmath}
-        self.audits += bool(answers)
         self.audited += answers == {"confirmed"}
         for answer in sorted(answers - {"confirmed"}):
-            self.note(f"not every exact value was confirmed: {answer}")
+            self.largest_audit, self.unaudited = min(self.largest_audit, report.case.elements // 3), answer
+
+    def wants_audit(self, case: Case) -> bool:
+        return self.audited < _AUDITS and case.ordinary and 0 < case.elements <= self.largest_audit
 
     def _cover(self, report: Report) -> None:
         case, coverage = report.case, self.coverage

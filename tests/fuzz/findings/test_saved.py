@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import strategies as st
+from triton.runtime.autotuner import Autotuner
 
 import verify
 from tests.fuzz.twins import structural
@@ -38,10 +39,10 @@ def replay(finding, function=None):
     return result
 
 
-def run_script(path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [str(path), "cpu"])
+def run_script(path, device, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(path), device])
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("triton.runtime.autotuner.Autotuner.run", __import__("triton").runtime.autotuner.Autotuner.run)
+    monkeypatch.setattr(Autotuner, "run", Autotuner.run)  # the script pins it
     try:
         runpy.run_path(str(path), run_name="__main__")
     except SystemExit as stop:
@@ -71,14 +72,16 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
         ),
     ],
 )
-def test_a_case_and_its_script_show_the_fault_until_it_is_fixed(bug, finder, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_case_and_its_script_show_the_fault_until_it_is_fixed(bug, finder, device, monkeypatch):
     finding = finder(bug)
     assert shlex.split(finding.replay) == ["triton-verify", "replay", finding.case]
     assert finding.kind in [again.kind for again in replay(finding).findings]
-    assert run_script(finding.script, monkeypatch) == 1
+    wild = finding.kind in ("out-of-bounds", "index-overflow")  # kept off a real card
+    assert run_script(finding.script, "cpu" if wild else device, monkeypatch) == 1
     fixed = Path("fixed.py")
     fixed.write_text(Path(finding.script).read_text().replace(f"'bug': {bug!r}", "'bug': ''"))
-    assert run_script(fixed, monkeypatch) == 0
+    assert run_script(fixed, device, monkeypatch) == 0
 
 
 def fixed_double(x, **_):

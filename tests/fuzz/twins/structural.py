@@ -39,6 +39,18 @@ def double_reference(x):
 
 
 @triton.jit
+def _count_by_twos(out_ptr, end):
+    count = 0
+    while count != end:
+        count += 2
+        tl.store(out_ptr, count)
+
+
+def spin(x):
+    _count_by_twos[(1,)](x.new_empty(1), 3, num_warps=1)
+
+
+@triton.jit
 def _total(x_ptr, out_ptr, n, HOW: tl.constexpr):
     at = tl.program_id(0) * 32 + tl.arange(0, 32)
     part = tl.sum(tl.load(x_ptr + at, mask=at < n, other=0), 0)

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from verify.device import cpu_device
-from verify.device.faults import DeviceFault
+from verify.device.faults import DeviceFault, NotModelled
 from verify.fuzz.checks.comparison import Comparison, Verdicts, side_effects
 from verify.fuzz.checks.execution import Outcome, execute
 from verify.fuzz.checks.memory import GUARD_BYTES, POISONS, Arena
-from verify.fuzz.checks.problems import FAIL, UNCHECKED, WARN, Problem, problem_from, summary
+from verify.fuzz.checks.problems import FAIL, UNCHECKED, WARN, Problem, problem_from, stop_on_cuda_fault, summary
 from verify.fuzz.checks.steering import Steering, TooCostly
 from verify.fuzz.contract import Contract
 from verify.fuzz.inputs.case import Case
@@ -26,7 +26,7 @@ from verify.fuzz.inputs.layouts import FAR, FAR_ROWS, Layout
 from verify.fuzz.oracle import Judgement
 
 _ONCE_ABOVE = 2**15  # elements; a larger example that passes is not run a second time
-_NO_BACKWARD = ("must implement either the backward or vjp", "no autograd formula was registered")
+_NO_FORMULA = "no autograd formula was registered"
 _ONLY_THE_CPU_DEVICE_SEES = ("out-of-bounds", "misaligned", "race", "nondeterministic")
 
 
@@ -158,6 +158,8 @@ class _Trial:
             outcome = execute(examiner.contract, examiner.domain, self.case, arena, steering)
         if isinstance(outcome.error, TooCostly):
             raise outcome.error
+        if outcome.error is not None:
+            stop_on_cuda_fault(outcome.error)
         self.longest = None
         self.report.configs, self.report.chosen = steering.configs, steering.chosen
         return outcome
@@ -182,14 +184,12 @@ class _Trial:
     def _lacks_autograd(self, outcome: Outcome) -> bool:
         """Whether the error may only say that the function is not made to be differentiated."""
         error = outcome.error
-        if not isinstance(error, RuntimeError) or not self.case.wants_gradients:
+        if error is None or isinstance(error, DeviceFault | NotModelled) or not self.case.wants_gradients:
             return False
         if outcome.in_backward:
-            return any(sign in str(error) for sign in _NO_BACKWARD) or not outcome.custom_backward
-        in_function = any(
-            frame.filename == torch.autograd.function.__file__ for frame in traceback.extract_tb(error.__traceback__)
-        )
-        return not in_function and "grad" in str(error)
+            return isinstance(error, NotImplementedError) or _NO_FORMULA in str(error) or not outcome.custom_backward
+        frames = traceback.extract_tb(error.__traceback__)
+        return all(frame.filename != torch.autograd.function.__file__ for frame in frames)
 
     def _repeat(self, first: Outcome, verdicts: Verdicts) -> list[Problem]:
         """The problems of the first run, unless a second shows that they have another cause."""

@@ -82,7 +82,10 @@ def execute(contract: Contract, domain: Domain, case: Case, arena: Arena, steeri
             outcome.result = tree_map(_copied, tuple(outputs) if result is None else result)
             outcome.outputs = flat_results(outcome.result, tensors, domain)
             outcome.after_forward = {name: placed[name].contents() for name in placed if domain.operands[name].inplace}
-            if gradients and any(map(_differentiable, outputs)):
+            roots = [output for output in outputs if _differentiable(output)]
+            outcome.custom_backward = _has_custom_backward(roots)
+            # Without an autograd.Function a wrong gradient only warns, and ordinary values are enough to show it.
+            if gradients and roots and (outcome.custom_backward or case.ordinary):
                 outcome.in_backward = True
                 incoming = _backward(outcome, outputs, case, arena)
                 outcome.gradients = {name: _copied(gradient) for name, gradient in gradients.items()}
@@ -106,7 +109,14 @@ def _copied(value: Any) -> Any:
 
 
 def _differentiable(output: Any) -> bool:
-    return isinstance(output, torch.Tensor) and output.grad_fn is not None and dtype_name(output.dtype) in FLOATS
+    """An operand that is handed back untouched by autograd has no `grad_fn` but that of the tap."""
+    if not isinstance(output, torch.Tensor) or output.grad_fn is None or dtype_name(output.dtype) not in FLOATS:
+        return False
+    return not _is_tap(output.grad_fn)
+
+
+def _is_tap(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is _Tap
 
 
 def _backward(outcome: Outcome, outputs: list[Any], case: Case, arena: Arena) -> list[Placed]:
@@ -121,7 +131,6 @@ def _backward(outcome: Outcome, outputs: list[Any], case: Case, arena: Arena) ->
             outcome.incoming[position] = data
             roots.append(output)
             placed.append(arena.place("the incoming gradient", data, case.incoming))
-    outcome.custom_backward = _has_custom_backward(roots)
     # The engine is called directly: torch.autograd.backward imports SymPy to compare the shapes, which takes seconds.
     with arena, torch.autograd.set_multithreading_enabled(False):
         torch.autograd.graph._engine_run_backward(
@@ -141,7 +150,7 @@ def _has_custom_backward(outputs: list[torch.Tensor]) -> bool:
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
-            if isinstance(node, BackwardCFunction) and node._forward_cls is not _Tap:  # type: ignore[attr-defined]
+            if isinstance(node, BackwardCFunction) and not _is_tap(node):
                 return True
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]

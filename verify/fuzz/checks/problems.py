@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from verify.device.cpu.execute import STEP_LIMIT_VARIABLE
 from verify.device.faults import DeviceFault, NotModelled
 from verify.fuzz.oracle import Judgement
 
@@ -15,13 +16,13 @@ FAIL, WARN, UNCHECKED = "fail", "warn", "unchecked"
 Cause = tuple[str, str, str, str]
 
 _LIBRARIES = [Path(module.__file__).parent for module in (torch, triton)] + [Path(__file__).parents[2]]
-_STICKY_CUDA_ERRORS = {
-    "illegal memory access": "out-of-bounds",
-    "misaligned address": "misaligned",
-    "device-side assert": "exception",
-    "illegal instruction": "crash",
-    "unspecified launch failure": "crash",
-}
+_STICKY_CUDA_ERRORS = (
+    "illegal memory access",
+    "misaligned address",
+    "device-side assert",
+    "illegal instruction",
+    "launch failure",
+)
 _LONGEST_MESSAGE = 400
 
 
@@ -33,6 +34,11 @@ class Problem:
     location: str = ""
     subject: str = ""  # the tensor that is wrong, or the type of the exception
     judgement: Judgement | None = None
+
+    @property
+    def ruinous(self) -> bool:
+        """Showing it again would cost a process, or the many seconds in which the CPU device gives a loop up."""
+        return self.kind == "crash" or STEP_LIMIT_VARIABLE in self.message
 
     @property
     def cause(self) -> Cause:
@@ -62,15 +68,18 @@ def raised_at(error: BaseException) -> str:
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
+def stop_on_cuda_fault(error: Exception) -> None:
+    text = summary(error)
+    if "CUDA" in text and any(sign in text for sign in _STICKY_CUDA_ERRORS):
+        raise CudaFault(text) from error
+
+
 def problem_from(error: Exception, in_backward: bool) -> Problem:
-    """Raises CudaFault if the error leaves the GPU unusable."""
     if isinstance(error, NotModelled):
         return Problem("exception", UNCHECKED, str(error))
     if isinstance(error, DeviceFault):
         return Problem(error.kind, FAIL, error.message, f"{error.file}:{error.line}" if error.line else error.file)
     text = summary(error)
-    if "CUDA" in text and any(sign in text for sign in _STICKY_CUDA_ERRORS):
-        raise CudaFault(text) from error
     if isinstance(error, OutOfResources) or "[CUDA]: invalid argument" in text:
         return Problem("launch-refused", FAIL, f"the launch was refused: {text}", raised_at(error))
     stage = "the backward pass" if in_backward else "the function"

@@ -12,7 +12,7 @@ from verify.fuzz.inputs.domain import Domain
 
 Waivers = Mapping[str, str]
 
-_SHRINK_TRIES = {FAIL: 120, WARN: 12}
+_SHRINK_TRIES = {FAIL: 120, WARN: 15}
 _MOST_REFINED = 6
 _WRONG_VALUES = {"inaccurate", "special-value"}
 
@@ -78,7 +78,7 @@ class Inquiry:
 
     def refine(self, clues: list[Clue]) -> list[Clue]:
         for position, clue in enumerate(clues[:_MOST_REFINED]):
-            if clue.problem.kind != "crash":
+            if not clue.problem.ruinous:
                 self._shrink(clue, f"shrinking finding {position}")
         merged: dict[Cause, Clue] = {}
         for clue in clues:
@@ -86,7 +86,7 @@ class Inquiry:
                 known.count += clue.count
                 known.traits.absorb(clue.traits)
         for position, clue in enumerate(list(merged.values())[:_MOST_REFINED]):
-            if clue.problem.kind != "crash" and severity_of(clue.problem, self.waive) == FAIL:
+            if not clue.problem.ruinous and severity_of(clue.problem, self.waive) == FAIL:
                 self._explain(clue, f"explaining finding {position}")
         return list(merged.values())
 
@@ -94,12 +94,19 @@ class Inquiry:
         def fails(case: Case) -> bool:
             return _recurrence(self.examine(case, key, False), clue.problem) is not None
 
+        start = clue.report.case  # less what this function turned out to have no use for
+        start = start if clue.report.chosen else start.launched(config=0, tuning=False)
+        start = (
+            start
+            if clue.report.outcome.in_backward or clue.report.outcome.error
+            else start.with_arguments(requires_grad=False)
+        )
         if severity_of(clue.problem, self.waive) == WARN:  # not worth a compile: it stays on its variant
-            shrunk = Shrinker(self.domain, clue.report.case, fails, _SHRINK_TRIES[WARN]).shrink(clue.report.case.dtype)
+            shrunk = Shrinker(self.domain, start, fails, _SHRINK_TRIES[WARN]).shrink(start.dtype)
             self._adopt(clue, shrunk, self.examine(shrunk, key, False))
             return
         # Unspecialised variants are few, so they are tried first; but the result must fail as the user's launch does.
-        start = clue.report.case.launched(specialised=True)
+        start = start.launched(specialised=True)
         for test in (fails, lambda case: case.launching.specialised and fails(case)):
             shrunk = Shrinker(self.domain, start, test, _SHRINK_TRIES[FAIL]).shrink(self.main_dtype)
             if self._adopt(clue, shrunk, self.examine(shrunk.launched(specialised=True), key, True)):

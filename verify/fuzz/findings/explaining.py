@@ -76,7 +76,8 @@ class Explainer:
 
     def _sized(self, **changes: int) -> Case | None:
         wanted = self.case.sizes | changes
-        if project(self.domain, wanted) != wanted or largest_tensor(self.domain, wanted) > _LARGEST_PROBE:
+        limit = max(_LARGEST_PROBE, largest_tensor(self.domain, self.case.sizes))
+        if project(self.domain, wanted) != wanted or largest_tensor(self.domain, wanted) > limit:
             return None
         return with_sizes(self.domain, self.case, wanted)
 
@@ -116,8 +117,11 @@ class Explainer:
             if any(sizes.get(first) == sizes.get(second) for sizes in map(dict, self.traits.sizes)):
                 continue
             larger = max(self.case.sizes[first], self.case.sizes[second], 2)
+            self.fails(self._sized(**{first: self.case.sizes[second], second: self.case.sizes[first]}) or self.case)
             if all(self._passes(self._sized(**dict.fromkeys((first, second), size))) for size in (larger, larger + 1)):
-                yield f"{first} and {second} differ"
+                orders = {dict(sizes).get(first, 0) > dict(sizes).get(second, 0) for sizes in self.traits.sizes}
+                relation = "differs from" if len(orders) > 1 else "is above" if True in orders else "is below"
+                yield f"{first} {relation} {second}"
 
     def _layouts(self) -> Iterator[str]:
         for name, layouts in self.traits.layouts.items():

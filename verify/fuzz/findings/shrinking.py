@@ -4,9 +4,11 @@ It works on the tensors themselves: a smaller example is a window of the larger 
 Each try may cost a compile, which is why the tries are few and directed.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -30,12 +32,10 @@ class Shrinker:
         self._launching()
         self._layouts()
         self._sizes()
-        before = self.case
         self._dtype(main_dtype)
         self._classes()
         self._params()
-        if self.case is not before:
-            self._sizes()
+        self._sizes()  # what one dimension lost may let another lose more
         self._layouts()
         self._numbers()
         return self.case
@@ -112,17 +112,40 @@ class Shrinker:
                     self._take(replace(self.case, params=self.case.params | {name: value}))
 
     def _numbers(self) -> None:
-        for name, operand in self.domain.operands.items():
-            for simpler in _simpler_numbers(self.case.arguments[name].raw):
-                argument = self.case.arguments[name]
-                inside = simpler.double().nan_to_num()
-                if (operand.min is not None and (inside < operand.min).any()) or (
-                    operand.max is not None and (inside > operand.max).any()
-                ):
-                    continue
-                changed = with_values(self.domain, name, argument, simpler)
-                if self._take(replace(self.case, arguments=self.case.arguments | {name: changed})):
-                    break
+        """Brings a small tensor's values towards 1 by powers of ten, and rounds them to few digits."""
+        for name, argument in self.case.arguments.items():
+            if dtype_name(argument.raw.dtype) not in FLOATS or not 0 < argument.raw.numel() <= _READABLE:
+                continue
+            for power in (8, 4, 2, 1, 1):
+                values = self.case.arguments[name].raw.double()
+                peak = values.nan_to_num(0, 0, 0).abs().max()
+                if peak > 10**power or 0 < peak < 0.1 ** (power + 1):
+                    self._revalue(name, values * 10.0 ** (-power if peak > 1 else power))
+            values = self.case.arguments[name].raw.double()
+            any(self._revalue(name, values.clone().apply_(partial(_rounded, digits=digits))) for digits in (1, 2, 4))
+
+    def _revalue(self, name: str, values: torch.Tensor) -> bool:
+        argument, operand = self.case.arguments[name], self.domain.operands[name]
+        raw = values.to(argument.raw.dtype)
+        if not differences(raw, argument.raw).any():
+            return True
+        held = raw.double()
+        low, high = (
+            (-math.inf if operand.min is None else operand.min),
+            (math.inf if operand.max is None else operand.max),
+        )
+        if (
+            (held.isfinite() != values.isfinite()).any()
+            or ((held < low) | (held > high)).any()
+            or operand.below is not None
+        ):
+            return False
+        changed = with_values(self.domain, name, argument, raw)
+        return self._take(replace(self.case, arguments=self.case.arguments | {name: changed}))
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
 
 
 def with_sizes(domain: Domain, case: Case, sizes: dict[str, int], starts: dict[str, int] | None = None) -> Case | None:
@@ -145,16 +168,3 @@ def with_dtype(domain: Domain, case: Case, dtype: str) -> Case:
             if dtype not in DIFFERENTIABLE:
                 result = result.with_arguments(name, requires_grad=False)
     return result
-
-
-def _simpler_numbers(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensor rounded to 1, 2 and 4 significant digits."""
-    if dtype_name(tensor.dtype) not in FLOATS or not 0 < tensor.numel() <= _READABLE:
-        return
-    for digits in (1, 2, 4):
-        rounded = [float(f"{value:.{digits}g}") for value in tensor.flatten().tolist()]
-        simpler = torch.tensor(rounded, dtype=torch.float64).to(tensor.dtype).reshape(tensor.shape)
-        if not differences(simpler, tensor).any():
-            return
-        if simpler.double().isfinite().sum() == tensor.double().isfinite().sum():
-            yield simpler
