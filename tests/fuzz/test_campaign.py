@@ -1,5 +1,6 @@
 """What a run reports: shrunk and explained findings, honest verdicts, and one result for one seed."""
 
+import errno
 from functools import partial
 
 import pytest
@@ -109,12 +110,18 @@ def raising(error):
         (structural.double_reference, structural.double_reference, "launched no Triton kernel"),
         (structural.double, raising(KeyError("w")), "the reference raised on every example: KeyError: 'w'"),
         (raising(NotModelled("tcgen05 is not modelled")), structural.double_reference, "tcgen05"),
+        (raising(MemoryError()), structural.double_reference, "out of memory"),
         (structural.double, lambda x: (x * 2 + 1e9) - 1e9, "little was checked"),
     ],
 )
 def test_what_cannot_be_judged_is_no_pass(function, reference, reason):
     result = check(function, reference, examples=5, operands={"x": verify.Operand(finite=True)})
     assert result.verdict == "unchecked" and not result.passed and reason in result.reason
+
+
+def test_a_full_disk_is_no_finding():
+    with pytest.raises(OSError, match="full"):
+        check(raising(OSError(errno.ENOSPC, "full")))
 
 
 def test_a_dtype_that_the_reference_refuses_is_no_pass():

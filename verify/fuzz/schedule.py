@@ -58,6 +58,8 @@ _SHORT = [
     Aim(values="ties"),
     Aim(values="nan", alone=True),
     Aim(values="negative", scale=200, alone=True),
+    Aim(values="high", scale=1e10),
+    Aim(values="negative", scale=1e5, alone=True),
     Aim(values="wide"),
     Aim(values="huge", scale=1e10),
     Aim(values="constant"),

@@ -16,7 +16,7 @@ from verify.device.faults import DeviceFault, NotModelled
 from verify.fuzz.checks.comparison import Comparison, Verdicts, side_effects
 from verify.fuzz.checks.execution import Outcome, execute
 from verify.fuzz.checks.memory import GUARD_BYTES, POISONS, Arena
-from verify.fuzz.checks.problems import FAIL, UNCHECKED, WARN, Problem, problem_from, stop_on_cuda_fault, summary
+from verify.fuzz.checks.problems import FAIL, UNCHECKED, WARN, Problem, problem_from, stop_if_fatal, summary
 from verify.fuzz.checks.steering import Steering, TooCostly
 from verify.fuzz.contract import Contract
 from verify.fuzz.inputs.case import Case
@@ -159,7 +159,7 @@ class _Trial:
         if isinstance(outcome.error, TooCostly):
             raise outcome.error
         if outcome.error is not None:
-            stop_on_cuda_fault(outcome.error)
+            stop_if_fatal(outcome.error)
         self.longest = None
         self.report.configs, self.report.chosen = steering.configs, steering.chosen
         return outcome

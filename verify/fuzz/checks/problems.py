@@ -1,5 +1,6 @@
 """What can be wrong with one example, and what a raised exception means."""
 
+import errno
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ _STICKY_CUDA_ERRORS = (
     "illegal instruction",
     "launch failure",
 )
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LONGEST_MESSAGE = 400
 
 
@@ -68,7 +70,10 @@ def raised_at(error: BaseException) -> str:
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
-def stop_on_cuda_fault(error: Exception) -> None:
+def stop_if_fatal(error: Exception) -> None:
+    """Raises if the error says that the machine, and not the function, can go no further."""
+    if isinstance(error, OSError) and error.errno in _DISK_FULL:
+        raise error
     text = summary(error)
     if "CUDA" in text and any(sign in text for sign in _STICKY_CUDA_ERRORS):
         raise CudaFault(text) from error
@@ -77,6 +82,8 @@ def stop_on_cuda_fault(error: Exception) -> None:
 def problem_from(error: Exception, in_backward: bool) -> Problem:
     if isinstance(error, NotModelled):
         return Problem("exception", UNCHECKED, str(error))
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return Problem("exception", UNCHECKED, f"an example ran out of memory: {summary(error)}")
     if isinstance(error, DeviceFault):
         return Problem(error.kind, FAIL, error.message, f"{error.file}:{error.line}" if error.line else error.file)
     text = summary(error)

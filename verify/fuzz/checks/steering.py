@@ -82,7 +82,7 @@ class Steering:
             value = arguments[param.name]
             is_block = param.is_constexpr and type(value) is int and value.bit_count() == 1
             if is_block and value > widest and self.longest <= value < 4 * self.longest:
-                raise TooCostly(f"{param.name} grows with the row, to {value:,}")
+                raise TooCostly(f"{param.name} grows with the row")
 
     def _tune(self, tune: Callable[..., Any], tuner: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if len(tuner.configs) < 2:
@@ -157,4 +157,4 @@ def _refuse_long_launch(compiled: Any, grid: tuple[int, ...]) -> None:
         ptx = compiled.asm["ptx"]
         instructions = ptx.count(";") + _MMA_WEIGHT * ptx.count("mma.")
         if programs * compiled.metadata.num_warps * 32 * instructions > _MOST_INSTRUCTIONS:
-            raise TooCostly(f"{programs:,} programs of {compiled.name} are slow on the CPU device")
+            raise TooCostly(f"so many programs of {compiled.name} are slow on the CPU device")

@@ -4,6 +4,7 @@ A clause is stated only if it holds for every failing example that was seen, and
 when it is made untrue.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -93,7 +94,10 @@ class Explainer:
         if size < 2 and self.traits.sizes_of(name) == {size} and self._passes(self._sized(**{name: 2})):
             yield f"{name} is {size}"
             return
-        if _SMALLEST_THRESHOLD <= size == min(self.traits.sizes_of(name)) and self._passes(
+        common = math.gcd(*self.traits.sizes_of(name), _BLOCKS[-1])
+        if common >= 8 and all(self._passes(self._sized(**{name: size + more})) for more in (1, common // 2)):
+            yield f"{name} is a multiple of {common:,}"
+        if max(_SMALLEST_THRESHOLD, common + 1) <= size == min(self.traits.sizes_of(name)) and self._passes(
             self._sized(**{name: size - 1})
         ):
             yield f"{name} is above {size - 1:,}"

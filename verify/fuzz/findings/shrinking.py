@@ -21,6 +21,7 @@ from verify.fuzz.inputs.shapes import project
 from verify.fuzz.inputs.signature import ANY_RANK
 from verify.fuzz.inputs.values import NORMAL, Fill
 
+_BLOCKS = (16, 32, 128, 1024)
 _READABLE = 32  # elements; up to here the values themselves are made simple
 
 
@@ -68,6 +69,8 @@ class Shrinker:
     def _sizes(self) -> None:
         for name in sorted(self.case.sizes, key=self.case.sizes.__getitem__, reverse=True):
             if not (self._cut(name, 1) or self._cut(name, 2)):
+                remainders = {self.case.sizes[name] % block for block in _BLOCKS} - {1, 2}
+                any(self._cut(name, size) for size in sorted(remainders))  # whole blocks often play no part
                 self._trim(name)
         batch = [name for name in self.case.sizes if name.startswith(ANY_RANK)]
         while batch and len(batch) - 1 in self.domain.ranks and self._drop_axis(batch.pop()):

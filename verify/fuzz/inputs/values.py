@@ -62,6 +62,10 @@ def _scaled(c: _Canvas) -> np.ndarray:
     return c.normal() * c.scale
 
 
+def _above_scale(c: _Canvas) -> np.ndarray:
+    return (np.abs(c.normal()) + 1) * c.scale
+
+
 def _offset(c: _Canvas) -> np.ndarray:
     return c.scale + c.normal() * max(1.0, 2 * c.limits.eps * abs(c.scale))
 
@@ -131,7 +135,9 @@ class ValueClass:
 VALUES = {
     NORMAL: ValueClass(_scaled),
     "positive": ValueClass(lambda c: c.uniform() * c.scale, (1.0, 50.0)),
-    "negative": ValueClass(lambda c: -(np.abs(c.normal()) + 1) * c.scale, (1.0, 200.0, 1e10)),
+    # A whole row beyond some bound shows a finite fill that stands in for an infinity.
+    "negative": ValueClass(lambda c: -_above_scale(c), (1.0, 200.0, 1e5, 1e10)),
+    "high": ValueClass(_above_scale, (200.0, 1e5, 1e10)),
     "near one": ValueClass(lambda c: 1 + _scaled(c), (0.01,)),
     "large": ValueClass(_scaled, (6.0, 40.0, 300.0)),
     "huge": ValueClass(_scaled, (1e5, 1e10)),
