@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-KERNELS = ["kernels/softmax.py", "kernels/gelu.py", "kernels/silu.py", "kernels/add.py", "kernels/log_softmax.py"]
+KERNELS = ["kernels/softmax.py", "kernels/activations.py", "kernels/asin.py"]
 
 
 class Cost(NamedTuple):
