@@ -94,6 +94,14 @@ def test_a_known_deviation_holds_only_up_to_its_ceiling(subject, maxima, recorde
     assert swept(replace(gamma, known=lowered), blocks).verdict == "fail"
 
 
+def test_torchs_results_go_through_the_same_kernel(subject):
+    exp, blocks = subject("exp(float32)"), blocks_at(1.0, -95)
+    found = screen(exp, blocks, peer=lambda x: x.double().exp().float())
+    assert found.counts[:, kernel.MISROUNDED].tolist() == [0, 0]
+    assert found.counts[:, Kind.SUBNORMAL].tolist() == [0, BLOCK]
+    assert screen(exp, blocks).counts[0, kernel.MISROUNDED] > 0
+
+
 def test_a_wrong_reference_on_the_device_is_noticed(subject):
     exp = subject("exp(float32)")
     circular = replace(exp.reference, fused="libdevice.exp(x) * 1.00000003")

@@ -11,7 +11,8 @@ from verify.functions.judge import Judged, Kind
 from verify.functions.peer import torch_error, torch_function
 from verify.functions.record import to_record
 from verify.functions.references.reference import Inputs
-from verify.functions.sampling import fixed_inputs, joined, nearby, spread
+from verify.functions.sampling import fixed_inputs, joined, spread
+from verify.functions.search import offspring
 from verify.functions.subject import Subject
 from verify.functions.sweep import can_sweep, sweep
 from verify.functions.tally import Tally
@@ -72,10 +73,11 @@ def _draws(subject: Subject, rng: np.random.Generator, tally: Tally, samples: in
     searched = int(samples * _SEARCH_SHARE) if has_structure else 0
     for size in _batches(samples - searched, 1):
         yield spread(rng, subject.overload, reference, size), True
-    for size in _batches(searched, _SEARCH_ROUNDS):
+    rounds = _batches(searched, _SEARCH_ROUNDS)
+    for number, size in enumerate(rounds):
         leaders = [judged.inputs for judged in (tally.worst, tally.nearest) if judged]
         if leaders:
-            yield _offspring(rng, joined(leaders), size), False
+            yield offspring(rng, joined(leaders), size, polish=2 * number >= len(rounds)), False
         else:
             yield spread(rng, subject.overload, reference, size), True
 
@@ -83,18 +85,6 @@ def _draws(subject: Subject, rng: np.random.Generator, tally: Tally, samples: in
 def _batches(total: int, at_least: int) -> list[int]:
     count = max(at_least, -(-total // _BATCH))
     return [size for index in range(count) if (size := (total + index) // count)]
-
-
-def _offspring(rng: np.random.Generator, parents: Inputs, count: int) -> Inputs:
-    """Neighbours of the worst inputs so far, at every scale from one step to a binade.
-
-    Short moves climb toward a zero or a pole. Long ones redraw the rounding errors in the same region, so the region
-    with the heaviest tail comes to hold most of the parents.
-    """
-    chosen = rng.integers(0, len(parents[0]), count)
-    moving = rng.random((len(parents), count)) < 0.6
-    moving[rng.integers(0, len(parents), count), np.arange(count)] = True
-    return [np.where(moves, nearby(rng, x[chosen]), x[chosen]) for x, moves in zip(parents, moving, strict=True)]
 
 
 def _audit(subject: Subject, rng: np.random.Generator, judged: Judged) -> None:

@@ -125,8 +125,8 @@ def _launch(
                 results = peer(x) if peer else results
                 values = on_tensors(x.double()).contiguous() if on_tensors else values
             fused[(len(some["blocks"]),)](
-                given=(results, values),
-                FUNCTION=None if peer else program.function,
+                given=(results, values, peer is not None),
+                FUNCTION=program.function,
                 REFERENCE=None if on_tensors else jit_expression(subject.reference.fused, 2),
                 SOURCE=getattr(tl, source),
                 num_warps=kernel.LANES.value // 32,

@@ -133,10 +133,14 @@ def _bin_of(error):
 
 @triton.jit
 def _evaluate(bits, place, given, FUNCTION: tl.constexpr, REFERENCE: tl.constexpr, SOURCE: tl.constexpr):
-    """The result and the true value. Where FUNCTION or REFERENCE is None, torch has left them in `given`."""
+    """The result and the true value. Torch may have left either in memory: the latter if there is no REFERENCE.
+
+    `use_results` is no constexpr, so that sweeping torch's function too needs no second compilation.
+    """
+    results, values, use_results = given
     x = bits.to(SOURCE, bitcast=True)
-    result = tl.load(given[0] + place) if FUNCTION is None else FUNCTION(x).to(given[0].dtype.element_ty)
-    return result, tl.load(given[1] + place) if REFERENCE is None else REFERENCE(x.to(tl.float64), bits.to(tl.int64))
+    result = tl.load(results + place) if use_results else FUNCTION(x).to(results.dtype.element_ty)
+    return result, tl.load(values + place) if REFERENCE is None else REFERENCE(x.to(tl.float64), bits.to(tl.int64))
 
 
 @triton.jit
