@@ -42,6 +42,12 @@ def uses_out(x):
     return torch.add(x.detach(), 1, out=out) * x
 
 
+def optimiser_step(x):
+    weights, moments = [x * 1], [x.abs() + 1]
+    torch._foreach_addcdiv_(weights, [x.sin()], torch._foreach_sqrt(moments), value=-0.1)
+    return weights[0].lerp_(x.cos(), 0.1)
+
+
 def batch_norm(x):
     mean, variance = x.new_zeros(8), x.new_ones(8)
     return F.batch_norm(x, mean, variance, training=True) + mean + variance
@@ -58,6 +64,7 @@ REFERENCES = {
     "loop": fills_in_a_loop,
     "old copy": keeps_an_old_copy,
     "out": uses_out,
+    "optimiser": optimiser_step,
     "input in place": lambda x: x.mul_(x.clone()).add_(1),
     "closure": lambda x: x * TABLE[3:11].to(x.dtype),
     "device": lambda x: x * torch.arange(1, 9, device="cuda") + torch.ones(8, device=x.device).cuda().to("cuda:0"),

@@ -150,6 +150,7 @@ def test_a_result_that_overflows_must_be_infinite():
 def test_an_error_that_is_small_for_its_row_warns():
     x = torch.tensor([1e-4, 100.0])
     assert verdict(x * 2 + 1e-6, lambda x: x * 2, x) == "warn"
+    assert verdict(torch.tensor([1.0, -1e9]), lambda x: x * 2, torch.tensor([1e-4, -5e8])) == "fail"
 
 
 def test_the_short_formula_for_tanh_warns_but_not_that_for_expm1():

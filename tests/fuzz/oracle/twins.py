@@ -253,6 +253,12 @@ TWINS = {
         [lambda grad, x, label: (x.softmax(-1) - 0.9 * F.one_hot(label, x.shape[1])) / len(x) * grad],
         gradients=True,
     ),
+    "stored gradient": Twins(
+        lambda x: x.float().square().mean(),
+        "m n",
+        [lambda grad, x, dtype: (2 * x / x.numel()).to(dtype).float() * grad],
+        gradients=True,
+    ),
     "gelu": Twins(
         lambda x: F.gelu(x, approximate="tanh"),
         "m n",
@@ -314,7 +320,6 @@ TWINS = {
             lambda re, im: gpu.radix2(torch.complex(re, im), -math.pi),
         ],
         dtypes=("float32",),
-        finite=True,
     ),
     "index_add": Twins(
         lambda x, index: x.new_zeros(5, x.shape[1]).index_add_(0, index, x),

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from verify.fuzz.contract import Close, Ulp
-from verify.fuzz.oracle.dtypes import DOUBLE, SINGLE, is_float, is_fp8, ulp
+from verify.fuzz.oracle.dtypes import DOUBLE, HALVES, SINGLE, is_float, is_fp8, ulp
 from verify.fuzz.oracle.noise import finite
+from verify.fuzz.oracle.plan import Plan
 
 _MARGIN = 3  # a budget is this many times the largest deviation among the samples
 _FLOOR = 0.8  # the samples reach this share of the last step's amplitude, so that much is granted without them
@@ -34,14 +35,16 @@ def distance(values: Tensor, truth: Tensor) -> Tensor:
 class Budget:
     """The budgets of one output in `dtype`. They only ever grow, so an element that has passed stays passed."""
 
-    def __init__(self, truth: Tensor, dtype: torch.dtype, exact: bool, tolerance: Ulp | Close | None) -> None:
+    def __init__(self, truth: Tensor, dtype: torch.dtype, plan: Plan, tolerance: Ulp | Close | None) -> None:
         self.dtype = dtype
         self.precision = DOUBLE if dtype == torch.float64 else SINGLE
         self.spread = torch.zeros(len(truth), dtype=torch.float64)  # the part that comes from the samples
         self._centre = truth
         self._tolerance = tolerance
-        self._exact = exact and tolerance is None
-        self._steps = 0.5 if is_fp8(dtype) else 1.0  # a whole step of fp8 is a large part of the value
+        self._exact = plan.is_exact and tolerance is None
+        # A whole step of fp8 is a large part of the value. A fused loss stores its gradient in half during the
+        # forward pass, and rounds it again when it is scaled by the incoming gradient.
+        self._steps = 0.5 if is_fp8(dtype) else 2.0 if plan.backward and dtype in HALVES else 1.0
         self.fit(truth)
 
     def fit(self, truth: Tensor) -> None:

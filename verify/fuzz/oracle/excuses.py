@@ -10,7 +10,8 @@ from verify.fuzz.oracle.dtypes import DOUBLE, SINGLE, is_double, is_float, is_fp
 from verify.fuzz.oracle.noise import Sample, finite
 from verify.fuzz.oracle.trial import Trial
 
-_LENIENT_SAMPLES = 12
+_LENIENT_SAMPLES = 8
+_MASK = -9000.0  # -1e4 and below stand for minus infinity, and say nothing about the scale of a row
 
 
 def unexcused(trial: Trial) -> tuple[Tensor, str]:
@@ -40,7 +41,7 @@ def _excuses(trial: Trial) -> Iterator[tuple[Tensor | bool, str]]:
     if trial.tolerance is not None or plan.is_exact:
         return
     row = trial.shape[-1] if trial.shape else 1
-    peaks = finite(trial.truth.abs()).view(-1, row).amax(1)[bad // row]
+    peaks = finite(trial.truth.abs()).masked_fill_(trial.truth <= _MASK, 0).view(-1, row).amax(1)[bad // row]
     yield trial.error[bad] <= budget.sizes(bad) + peaks * (2 * budget.precision.noise), "that is small for its row"
     if cancelling := sorted({node.step.inside or node.step.name for node in plan.nodes if node.cancels}):
         strict = budget.spread.clone()

@@ -50,6 +50,7 @@ class Plan:
     half: torch.dtype | None  # the coarsest half dtype among the inputs
     fp8_inputs: bool
     tf32: bool
+    backward: bool
     doubt: str | None  # why a mismatch would prove nothing
 
     @property
@@ -60,6 +61,16 @@ class Plan:
     @property
     def only_moves(self) -> bool:
         return all(node.step.kind in (Kind.MOVE, Kind.CAST, Kind.BITCAST) for node in self.nodes)
+
+    @property
+    def is_smooth(self) -> bool:
+        """No near-tie can make the result jump."""
+        steps = (node.step for node in self.nodes)
+        return not any(
+            step.name in ("sort", "topk", "fmod", "remainder") or (ref is not None and ref.grade is Grade.DECIDED)
+            for step in steps
+            for ref in step.writes
+        )
 
     @property
     def keeps_signs(self) -> bool:
@@ -121,7 +132,9 @@ def make_plan(tape: Tape, result: Ref, dtype: torch.dtype, backward: bool, tf32:
     unruled = next((f"aten.{node.step.name} has no rule" for node in nodes if node.step.kind is Kind.OPAQUE), None)
     doubt = tape.escapes.get(False) or (backward and tape.escapes.get(True)) or unruled
     inputs = [slot for slot in tape.inputs if slot in uses]
-    return Plan(result, nodes, inputs, DOUBLE if double else SINGLE, half, any(map(is_fp8, floats)), tf32, doubt)
+    return Plan(
+        result, nodes, inputs, DOUBLE if double else SINGLE, half, any(map(is_fp8, floats)), tf32, backward, doubt
+    )
 
 
 def _operand_use(step: Step, written: Ref, use: int) -> int:

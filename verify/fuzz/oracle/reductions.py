@@ -114,7 +114,9 @@ def _fft(call: Call, y: Tensor, position: int) -> Spread:
     peak = size.amax(dims, keepdim=True)
     typical = finite((size / peak).square_().mean(dims, keepdim=True).sqrt_() * peak)
     amplitude = (peak + typical * math.log2(count) / 2) * call.node.precision.noise
-    return Spread(amplitude.expand(y.shape), peak.expand(y.shape) * count)
+    # Which outputs an infinite input turns into NaN depends on the algorithm, so it counts as an overflow in all.
+    overflows = ~call.args[0].abs().amax(dims, keepdim=True).isfinite()
+    return Spread(amplitude.expand(y.shape), (peak * count).masked_fill_(overflows, math.inf).expand(y.shape))
 
 
 def _opaque(call: Call, y: Tensor, position: int) -> Spread:

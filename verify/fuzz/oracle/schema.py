@@ -48,6 +48,8 @@ def _expansion(op: Any, name: str) -> Callable[..., Any] | None:
         return torch.ops.aten.zeros.default
     if op.namespace == "prims":  # torch's own decompositions are written in these
         return getattr(op, "impl_aten", None)
+    if name.startswith("_foreach_"):  # a loop over the plain op
+        return lambda *args, **kwargs: op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     implicit = torch._C.DispatchKey.CompositeImplicitAutograd
     if op.has_kernel_for_dispatch_key(implicit) and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
         return lambda *args, **kwargs: op._op_dk(implicit, *args, **kwargs)

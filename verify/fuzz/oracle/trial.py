@@ -14,6 +14,8 @@ from verify.fuzz.oracle.replay import Replay
 
 REPLAY_ERRORS = (RuntimeError, IndexError, ValueError)
 _SMALL = 1 << 14  # up to this many elements a sample is cheap, and one is taken just to see how wide the budgets are
+_ENOUGH = 12  # samples that hold every rule on range
+_HOPELESS = 8  # without near-ties, the other samples do not widen a budget this many times
 _TELLING = 32  # so many errors of one sign are no accident
 _CHOSEN = 1024  # mpmath is offered this many elements
 _BITS = 192
@@ -31,7 +33,7 @@ class Trial:
         self.got, self.native, self.truth = (
             self._flat(each) for each in (replay.settle_ties(actual), native, replay.truth)
         )
-        self.budget = Budget(self.truth, self.dtype, plan.is_exact, tolerance)
+        self.budget = Budget(self.truth, self.dtype, plan, tolerance)
         if replay.floor is not None and tolerance is None:
             floor = replay.floor.reshape(-1)
             self.budget.start_from(floor.repeat_interleave(2) if actual.is_complex() else floor)
@@ -51,7 +53,9 @@ class Trial:
         while self._samples < SAMPLES and (len(self.suspects) or (not self._samples and len(self.got) <= _SMALL)):
             self.widen(Sample(self._samples))
             self._samples += 1
-            self._acquit(thoroughly=self._samples in (1, SAMPLES))
+            self._acquit(thoroughly=self._samples in (1, _ENOUGH, SAMPLES))
+            if self._samples == _ENOUGH and self._is_hopeless():
+                self._samples = SAMPLES
 
     def truncates(self) -> bool:
         """Whether a half result is cut off where it should be rounded. If so, only the nearest values still pass."""
@@ -108,6 +112,10 @@ class Trial:
         if len(first) and len(self.suspects) and not torch.isin(self.suspects, chosen).any():
             self.doubt = self.doubt or "mpmath clears the worst elements, and there are too many to ask it about all"
         return "confirmed"
+
+    def _is_hopeless(self) -> bool:
+        """Whether most suspects are so far off that more samples would only cost time."""
+        return len(self.suspects) > 0 and self.plan.is_smooth and bool(self.excess(self.suspects).median() > _HOPELESS)
 
     def _representative(self) -> Tensor:
         """The elements nearest to their budget, in turn with others from all over."""
