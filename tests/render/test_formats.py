@@ -11,6 +11,7 @@ from tests.render import samples
 from verify.render.junit import render_junit
 from verify.render.markdown import render_markdown
 from verify.render.terminal import open_console, print_run
+from verify.results.run import Unfinished
 
 
 def terminal(run, capsys):
@@ -37,6 +38,11 @@ def test_the_terminal_has_one_whole_line_a_result_then_findings_then_the_verdict
 def test_kernels_that_share_a_name_are_told_apart_by_file(capsys):
     text = terminal(samples.run(*(samples.kernel(n, file=f) for n, f in ["ka", "kb", "uc"])), capsys)
     assert re.findall(r"^pass +(\S+)", text, re.MULTILINE) == ["a:k", "b:k", "u"]
+
+
+def test_the_units_that_an_interruption_left_are_one_entry(capsys):
+    text = terminal(samples.run(*(Unfinished(f"u{index}", "interrupted", "") for index in range(99))), capsys)
+    assert "UNCHECKED 99 units: interrupted\n  not done: u0, u1, u2, u3, u4, ...\n" in text
 
 
 def test_only_a_sampled_maximum_is_marked_as_a_lower_bound(capsys):

@@ -26,7 +26,7 @@ def render_html(run: Run) -> str:
     )
     environment.globals.update(words=words, plot=plot, verdicts=VERDICTS, count=Counter)
     environment.filters.update(
-        figure=words.figure, percent=_percent, meter=_meter, span=_span, troubled_first=_troubled_first
+        case=words.case, figure=words.figure, percent=_percent, meter=_meter, span=_span, troubled_first=_troubled_first
     )
     return environment.get_template("report.html.j2").render(run=run)
 

@@ -25,6 +25,7 @@ _STYLES = {
     "worse": "bold red",
 }
 _LABEL_WIDTH = 10
+_WIDEST_COLUMN = 44  # a longer cell pushes its own row along, not every row
 
 
 class _Console(Console):
@@ -53,8 +54,7 @@ def print_run(run: Run, console: Console) -> None:
         print_table(console, words.KERNEL_COLUMNS, list(map(words.kernel_row, words.kernels(run))), right=(2, 4, 5))
         console.print()
     for problem in words.problems(run):
-        if problem.kind != "interrupted":  # there may be hundreds, and the last line counts them
-            print_problem(problem, console)
+        print_problem(problem, console)
     took = "" if run.seconds is None else f" in {words.duration(run.seconds)}"
     console.print(one_line(f"On {words.device(run)}; {words.versions(run)}"), style="dim")
     console.print(Text.assemble((words.HEADLINES[run.verdict], _STYLES[run.verdict]), f"{took}. {words.tally(run)}"))
@@ -63,7 +63,7 @@ def print_run(run: Run, console: Console) -> None:
 def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int]) -> None:
     """The first column holds verdicts, which set their own colour. The columns in `right` are right-aligned."""
     table = [[one_line(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    widths = [min(_WIDEST_COLUMN, max(map(cell_len, column))) for column in zip(*table, strict=True)]
     lines: list[Text] = []
     for row in table:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]

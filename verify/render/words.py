@@ -19,6 +19,7 @@ MEANINGS = {
 FUNCTION_COLUMNS = ("verdict", "function", "max ULP", "mean", "torch", "inputs", "worst input", "bound")
 KERNEL_COLUMNS = ("verdict", "kernel", "examples", "dtypes", "max ULP", "torch", "findings")
 LOWER_BOUND = "≥ marks the largest error in a sample; the true maximum may be higher."
+_MOST_NAMES = 5
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,11 @@ def problems(run: Run) -> list[Problem]:
     found = [
         *(problem for kernel in kernels(run) for problem in kernel_problems(kernel)),
         *(problem for function in run.functions for problem in function_problems(function)),
-        *map(unfinished_problem, run.unfinished),
+        *(unfinished_problem(unit) for unit in run.unfinished if unit.cause != "interrupted"),
     ]
+    if skipped := [unit.name for unit in run.unfinished if unit.cause == "interrupted"]:
+        names = ", ".join(skipped[:_MOST_NAMES]) + (", ..." if skipped[_MOST_NAMES:] else "")
+        found.append(Problem("unchecked", plural(len(skipped), "unit"), "interrupted", f"not done: {names}"))
     return sorted(found, key=lambda problem: ("fail", "unchecked", "warn").index(problem.level))
 
 
