@@ -19,7 +19,7 @@ from verify.fuzz.inputs.case import make_argument
 from verify.fuzz.inputs.domain import Domain, default_names, make_domain
 from verify.fuzz.inputs.dtypes import DTYPES, dtype_names
 from verify.fuzz.inputs.layouts import LAYOUTS, VARIANTS, Layout
-from verify.fuzz.inputs.shapes import SHAPES, dimensions, draw_sizes, smallest_sizes
+from verify.fuzz.inputs.shapes import SHAPES, Costs, dimensions, draw_sizes, smallest_sizes
 from verify.fuzz.inputs.signature import parse_signature, shape_of
 from verify.fuzz.inputs.values import VALUES as _VALUE_CLASSES
 from verify.fuzz.inputs.values import Fill
@@ -89,8 +89,9 @@ def _domain(text: str, dtypes: Dtypes, dims: Mapping[str, Dim] | None, operands:
 @st.composite
 def _sizes(draw: st.DrawFn, domain: Domain) -> dict[str, int]:
     rank = draw(st.sampled_from(domain.ranks))
-    focus = draw(st.sampled_from([*dimensions(domain, rank)] or [None]))
-    return draw_sizes(draw, domain, draw(st.sampled_from(_SHAPE_CLASSES)), focus, rank, {})
+    names = dimensions(domain, rank)
+    focus = draw(st.sampled_from(names)) if names else None
+    return draw_sizes(draw, domain, draw(st.sampled_from(_SHAPE_CLASSES)), focus, rank, Costs())
 
 
 @st.composite

@@ -138,6 +138,21 @@ def test_a_waiver_keeps_the_finding_and_the_other_checks():
     assert check(racing, torch.mean, "n -> ", waive={"race": "known"}).verdict == "fail"
 
 
+def test_a_waiver_does_not_turn_unjudged_or_wrong_values_into_a_pass():
+    overreading = check(
+        double("reads one too many"),
+        examples=3,
+        waive={"out-of-bounds": "padded"},
+        operands={"x": verify.Operand(layouts=["contiguous"])},
+    )
+    assert overreading.verdict == "unchecked" and "waived findings" in overreading.reason
+    racing = partial(structural.total, bug="last one wins")
+    assert (
+        check(racing, structural.last_block_total, "n -> ", examples=1, waive={"nondeterministic": "atomics"}).verdict
+        == "fail"
+    )
+
+
 def test_an_explicit_tolerance_replaces_the_budget():
     rough, exact = partial(numerical.gelu, bug=True), torch.nn.functional.gelu
     assert check(rough, exact, "n -> n", tolerance=verify.Close(rtol=1e-3, atol=1e-3)).passed

@@ -1,5 +1,6 @@
 """The examples of a default run: what they cover, and that they keep to the contract."""
 
+import math
 import subprocess
 import sys
 
@@ -84,6 +85,11 @@ def test_masks_go_only_where_they_have_a_meaning():
 def test_a_quadratic_reference_gets_short_sequences():
     drawn = cases(schedule(lambda x: (x[:, None] < x).sum(1), "n -> n"))
     assert 256 < max(case.sizes["n"] for case in drawn) <= 2048
+
+
+def test_a_broadcasting_reference_gets_small_products():
+    drawn = cases(schedule(lambda a, b: (a[:, None] - b).abs().sum(-1), "m d, n d -> m n"))
+    assert max(math.prod(case.sizes.values()) for case in drawn) <= 2**21
 
 
 _DESCRIBE = "print(describe(schedule(lambda x, *, k: x, 'm n -> m n', 3, params={'k': st.integers()}).case(150)))"

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 
+from triton import CompilationError
+
+from verify.device import Device, cpu_device
 from verify.fuzz.checks.comparison import Rejected
 from verify.fuzz.checks.examiner import Examiner, Report
 from verify.fuzz.checks.problems import FAIL, WARN, CudaFault, Problem
@@ -44,7 +46,7 @@ class _Stop(Exception):
 
 
 class Campaign:
-    def __init__(self, contract: Contract, device: Any, settings: Settings, context: Context) -> None:
+    def __init__(self, contract: Contract, device: Device, settings: Settings, context: Context) -> None:
         self.contract, self.device, self.settings, self.context = contract, device, settings, context
         self.deadline = None if context.seconds is None else time.monotonic() + context.seconds
         context.attempt(f"the reference of {contract.name} on small inputs")
@@ -54,30 +56,24 @@ class Campaign:
         self.schedule = Schedule(self.domain, learnt, settings.seed, contract.gradients and contract.accept is None)
         usual = None if self.deadline else contract.examples or self.schedule.default_examples
         self.wanted = settings.examples or usual  # None: as many as time allows
-        self.examiner = Examiner(contract, self.domain, device)
         self.store = None if settings.folder is None else Store(settings.folder, contract, self.domain, context)
-        self.tally = Tally()
-        self.evidence = Evidence(contract.waive)
         self.crashes = {crash.key: crash for crash in context.crashes}
-        self.always_specialise = False
         self.stopped = context.last_try
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.examiner = Examiner(self.contract, self.domain, self.device)
+        self.tally, self.evidence = Tally(), Evidence(self.contract.waive)
+        self.always_specialise = False
 
     def run(self) -> KernelResult:
-        with self.device.activate():  # entering it once makes every later entry cheap
-            return self._run()
-
-    def _run(self) -> KernelResult:
         earlier = Evidence(self.contract.waive)
-        with suppress(_Stop):
+        # Entering the CPU device once makes every later entry cheap.
+        with cpu_device() if self.device.kind == "cpu" else nullcontext(), suppress(_Stop):
             for name, case in self.store.failures() if self.store else ():
                 if report := self._attempt(f"saved case {name}", case):
                     earlier.add(report)
-            # Saved cases leave no trace on the examples that follow, so that one seed gives one result.
-            self.examiner, self.always_specialise, self.tally = (
-                Examiner(self.contract, self.domain, self.device),
-                False,
-                Tally(),
-            )
+            self._start_afresh()  # saved cases leave no trace on what follows, so that one seed gives one result
             for key, case in self._examples():
                 self._count(self._attempt(key, case))
         findings = self._findings(self.evidence, refine=not self.settings.first_failure)
@@ -92,16 +88,14 @@ class Campaign:
         return self._result(self._findings(self.evidence, refine=False), [case.dtype], 1)
 
     def _examples(self) -> Iterator[tuple[str, Case]]:
-        tally, wanted = self.tally, self.wanted
+        tally, wanted, aims = self.tally, self.wanted, len(self.schedule.aims)
         for index in count():
-            hopeless = index >= _AIMS_AN_EXAMPLE * (wanted or max(tally.examples, DEFAULT_EXAMPLES)) + len(
-                self.schedule.aims
-            )
+            hopeless = index >= aims + _AIMS_AN_EXAMPLE * (wanted or max(tally.examples, DEFAULT_EXAMPLES))
             late = self.deadline is not None and tally.examples and time.monotonic() > self.deadline
             if tally.examples == wanted or hopeless or late:
-                if index < len(self.schedule.aims):
+                if index < aims:
                     why = "time ran out" if late else "few examples were asked for"
-                    tally.note(f"{why}: covering every class takes {len(self.schedule.aims)} examples")
+                    tally.note(f"{why}: covering every class takes {aims} examples")
                 break
             with suppress(Undrawable):
                 for turn in range(_TURNS_AN_AIM):  # a reference that wants, say, an even size must not cost the aim
@@ -126,9 +120,7 @@ class Campaign:
         audit |= self.tally.wants_audit(case)
         started = time.monotonic()
         try:
-            report = self._confirmed(
-                self._affordably(case.launched(specialised=True) if self.always_specialise else case, audit)
-            )
+            report = self._confirmed(self._affordably(case, audit))
         except Rejected as error:
             self.tally.reject(str(error))
             return None
@@ -150,6 +142,7 @@ class Campaign:
 
     def _affordably(self, case: Case, audit: bool) -> Report:
         """The example, or as much of its longest dimension as can be compiled and run in good time."""
+        case = case.launched(specialised=True) if self.always_specialise else case
         while True:
             try:
                 return self.examiner.examine(case, thrifty=True, mpmath=audit)
@@ -164,14 +157,15 @@ class Campaign:
 
     def _confirmed(self, report: Report) -> Report:
         """A new failure counts only as the user's own launch would compile."""
+        uncompiled = isinstance(report.outcome.error, CompilationError)
         new = [each for each in report.problems if each.severity != WARN and each.cause not in self.evidence.clues]
-        if report.case.launching.specialised or all(each.kind in self.contract.waive for each in new):
-            return report
-        if (self.tally.doubt and not report.failed) or any(each.ruinous for each in new):
+        if self.tally.doubt and not report.failed:
+            new = []  # the verdict is already `unchecked`
+        if report.case.launching.specialised or not (new or uncompiled) or any(each.ruinous for each in new):
             return report
         native = self.examiner.examine(report.case.launched(specialised=True))
-        if report.outcome.error is not None and native.outcome.error is None and new[0].kind == "exception":
-            self.always_specialise = True  # the kernel compiles only so, as one with a tensor descriptor may
+        if report.outcome.error is not None and native.outcome.error is None:
+            self.always_specialise = True  # the kernel runs only so, as one with a tensor descriptor may
         return native
 
     def _count(self, report: Report | None) -> None:

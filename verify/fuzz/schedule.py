@@ -125,10 +125,10 @@ _LAYOUTS = [
     Aim(layout=FAR_COLUMNS),
 ]
 _EACH_DIMENSION = [
-    Aim("past a block"),
     Aim("empty"),
-    Aim("one", layout=CONTIGUOUS, specialised=True),
     Aim("huge", "spike", 1e5),
+    Aim("one", layout=CONTIGUOUS, specialised=True),
+    Aim("past a block"),
 ]
 _USUAL_SHAPES = ["short", "short", "tiles", "long"]
 _COSTLY_SHAPES = ["huge", "longer", "many tiles"]
@@ -204,7 +204,7 @@ class Schedule:
         ranks = [rank for rank in domain.ranks if aim.focus is None or aim.focus in dimensions(domain, rank)]
         rank = pick(draw, ranks[:1] if aim.shape == "ones" else [rank for rank in ranks if rank] or ranks)
         focus = aim.focus or self._draw_focus(draw, aim, rank)
-        sizes = draw_sizes(draw, domain, aim.shape, focus, rank, self.survey.growth)
+        sizes = draw_sizes(draw, domain, aim.shape, focus, rank, self.survey.costs)
         dtype = aim.dtype or self.main_dtype
         arguments = _draw_arguments(draw, domain, aim, self._draw_chosen(draw, aim, dtype), sizes, dtype, focus)
         for name, argument in arguments.items():

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from verify.errors import UsageError
 from verify.fuzz.checks.calling import results_of, run_on_copies
 from verify.fuzz.checks.memory import PlainDispatchMode
 from verify.fuzz.inputs.case import make_argument
 from verify.fuzz.inputs.domain import Domain
 from verify.fuzz.inputs.dtypes import DIFFERENTIABLE, bits, differences, dtype_name
 from verify.fuzz.inputs.layouts import Layout
-from verify.fuzz.inputs.shapes import Growth, project, smallest_sizes
+from verify.fuzz.inputs.shapes import Costs, Growth, largest_tensor, project, smallest_sizes
 from verify.fuzz.inputs.signature import ANY_SIZE, dimension_names, expand
 from verify.fuzz.inputs.values import Fill
 
@@ -30,7 +29,7 @@ class Survey:
     overwritten: list[str] = field(default_factory=list)
     unmaskable: list[str] = field(default_factory=list)
     coupled: list[str] = field(default_factory=list)
-    growth: dict[str, Growth] = field(default_factory=dict)
+    costs: Costs = field(default_factory=Costs)
 
 
 class _Meter(PlainDispatchMode):
@@ -68,7 +67,11 @@ def survey(reference: Callable[..., Any] | None, domain: Domain) -> Survey:
     for name in domain.dims:
         with _ignoring_reference_errors():
             growth[name] = _growth(reference, domain, name)
-    return Survey(overwritten, unmaskable, coupled, growth)
+    broadcasts = False
+    with _ignoring_reference_errors():
+        even = smallest_sizes(domain, 8)
+        broadcasts = _metered(reference, domain, even).largest >= 4 * largest_tensor(domain, even)
+    return Survey(overwritten, unmaskable, coupled, Costs(growth, broadcasts))
 
 
 def _ignoring_reference_errors() -> suppress:
@@ -126,16 +129,20 @@ def _is_coupled(results: Callable[..., list[Any]], domain: Domain, sizes: dict[s
     )
 
 
+def _metered(reference: Callable[..., Any], domain: Domain, sizes: dict[str, int]) -> _Meter:
+    tensors, params = _operands(domain, sizes, seed=0), domain.draw_params(sizes, 0)
+    with _Meter() as meter:
+        run_on_copies(reference, tensors, params)
+    return meter
+
+
 def _growth(reference: Callable[..., Any], domain: Domain, name: str) -> Growth:
     base, points = smallest_sizes(domain, 2), []
     for size in (64, 128):
         sizes = project(domain, base | {name: max(size, base[name] * size // 64)})
         if sizes is None:
-            raise UsageError(f"{name} cannot grow")
-        tensors, params = _operands(domain, sizes, seed=0), domain.draw_params(sizes, 0)
-        with _Meter() as meter:
-            run_on_copies(reference, tensors, params)
-        points.append((sizes[name], meter))
+            return Growth()
+        points.append((sizes[name], _metered(reference, domain, sizes)))
     (small, low), (large, high) = points
     if large == small:
         return Growth()

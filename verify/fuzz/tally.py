@@ -27,6 +27,7 @@ class Tally:
     configs: int = 0
     rejection: str = ""  # the first error of the reference
     doubt: str = ""  # the first thing that could not be judged
+    judged: Counter[str] = field(default_factory=Counter)  # examples whose values were compared, by dtype
     notes: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     accuracy: dict[str, Accuracy] = field(default_factory=dict)
@@ -52,6 +53,7 @@ class Tally:
         self.doubt = self.doubt or next((each.message for each in report.problems if each.severity == UNCHECKED), "")
         for text in report.notes:
             self.note(text)
+        self.judged[report.case.dtype] += "values" in report.checks
         if "values" in report.checks or report.failed:
             self._cover(report)
         if report.case.ordinary:
@@ -95,7 +97,7 @@ class Tally:
 
     def why_unchecked(self, dtypes: Sequence[str], wanted: int) -> str:
         """Why a run without a failure is still no pass, or "" if it is one. `wanted` examples were asked for."""
-        missing = [dtype for dtype in dtypes if dtype not in self.coverage.dtypes]
+        missing = [dtype for dtype in dtypes if not self.judged[dtype]]
         refusals = f"; the reference raised {self.rejection}" if self.rejected else ""
         reasons = [
             (not self.examples and self.rejected, f"the reference raised on every example: {self.rejection}"),
@@ -103,6 +105,7 @@ class Tally:
             (self.doubt, self.doubt),
             (not self.launched, "the function launched no Triton kernel"),
             (self.rejected and self.examples * 2 < wanted, f"only {self.examples} examples were usable{refusals}"),
+            (self.judged.total() * 2 < self.examples, "waived findings kept most examples from being judged"),
             (missing, f"no example in {', '.join(missing)} was judged{refusals}"),
             (
                 self.wide_share > 0.5,

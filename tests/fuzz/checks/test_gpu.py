@@ -45,9 +45,7 @@ def on_a_pretended_gpu(function):
 
     device = SimpleNamespace(kind="cuda", name="pretended", torch_device="cpu", activate=activate)
     contract = make_contract(staged, structural.double_reference, "m n -> m n", dtypes=["float32"])
-    campaign = Campaign(contract, device, Settings(examples=6, first_failure=True), Context())
-    stages.clear()
-    return campaign._run()
+    return Campaign(contract, device, Settings(examples=6, first_failure=True), Context()).run()
 
 
 def test_both_devices_check_each_example():

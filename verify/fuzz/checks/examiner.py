@@ -7,11 +7,10 @@ CPU device, whose checks of memory and races a GPU cannot make, and which keeps 
 
 import traceback
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from verify.device import cpu_device
+from verify.device import Device, cpu_device
 from verify.device.faults import DeviceFault, NotModelled
 from verify.fuzz.checks.comparison import Comparison, Verdicts, side_effects
 from verify.fuzz.checks.execution import Outcome, execute
@@ -51,7 +50,7 @@ class Report:
 
 
 class Examiner:
-    def __init__(self, contract: Contract, domain: Domain, device: Any) -> None:
+    def __init__(self, contract: Contract, domain: Domain, device: Device) -> None:
         self.contract, self.domain, self.device = contract, domain, device
         self.may_reverse = True  # False once the kernel is seen to wait for earlier programs
 
@@ -111,7 +110,7 @@ class Examiner:
         return replace(
             report,
             problems=[replace(first, kind="index-overflow", severity=severity, message=message)],
-            checks={"int32 offsets"},
+            checks={"int32 offsets", *near.checks},
         )
 
 
@@ -150,10 +149,8 @@ class _Trial:
         if self.on_gpu:
             active, arena = examiner.device.activate(), Arena(examiner.device.torch_device, poison, GUARD_BYTES)
         else:
-            active, arena = (
-                cpu_device(checks=races, order="reverse" if reverse else "forward"),
-                Arena(torch.device("cpu"), poison, 0),
-            )
+            active = cpu_device(checks=races, order="reverse" if reverse else "forward")
+            arena = Arena(torch.device("cpu"), poison, guard=0)
         with active:
             outcome = execute(examiner.contract, examiner.domain, self.case, arena, steering)
         if isinstance(outcome.error, TooCostly):
@@ -207,26 +204,38 @@ class _Trial:
             problem for problem in side_effects(self.case, second) if problem.kind == "out-of-bounds"
         ]
         change = _change(first, second)
-        if change is None:
-            return verdicts.problems
+        return verdicts.problems if change is None else self._explain_change(first, second, verdicts.problems, *change)
+
+    def _explain_change(
+        self, first: Outcome, second: Outcome, problems: list[Problem], name: str, where: str
+    ) -> list[Problem]:
+        """A waiver of the cause does not cover wrong values, so those are then reported beside it."""
+        contract = self.examiner.contract
         wrong = [problem for problem in self.comparison.judge(second).problems if problem.severity == FAIL]
-        first_wrong = any(problem.severity == FAIL for problem in verdicts.problems)
-        if wrong or first_wrong:
-            if (stale := _change(first, self._run(POISONS[1]))) and not _change(first, self._run()):
-                name, where = stale
-                message = f"{name} depends on what torch.empty left in memory: as that changes, {where}"
-                return [Problem("uninitialized", FAIL, message, subject=name)]
-            if first_wrong:
-                return verdicts.problems
-        name, where = change
+        first_wrong = any(problem.severity == FAIL for problem in problems)
+        if (wrong or first_wrong) and (stale := self._stale_memory(first)):
+            waived = stale.kind in contract.waive
+            return [stale, *(self.comparison.judge(self._run(poison=0)).problems if waived else ())]
+        if first_wrong or (contract.accept is not None and not wrong):
+            return problems
+        message = f"{name} changes between runs: {where}"
         if wrong:
-            message = f"{name} changes between runs: {where}; in the second, {wrong[0].message}"
-            return [Problem("nondeterministic", FAIL, message, subject=name)]
-        if examiner.contract.accept is not None:
-            return verdicts.problems
+            changing = Problem("nondeterministic", FAIL, f"{message}; in the second, {wrong[0].message}", subject=name)
+            return [changing, *(wrong if changing.kind in contract.waive else ())]
         why = "the order of atomics is free, and both" if any(launch.atomics for launch in first.launches) else "both"
-        message = f"{name} changes between runs: {where}; only a warning, because {why} results are within budget"
-        return [*verdicts.problems, Problem("nondeterministic", WARN, message)]
+        return [
+            *problems,
+            Problem("nondeterministic", WARN, f"{message}; only a warning, because {why} are within budget"),
+        ]
+
+    def _stale_memory(self, first: Outcome) -> Problem | None:
+        """Whether the results change with the poison, and with nothing else."""
+        change = _change(first, self._run(POISONS[1]))
+        if change is None or _change(first, self._run()):
+            return None
+        name, where = change
+        message = f"{name} depends on what torch.empty left in memory: as that changes, {where}"
+        return Problem("uninitialized", FAIL, message, subject=name)
 
 
 def _change(first: Outcome, second: Outcome) -> tuple[str, str] | None:

@@ -9,6 +9,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+import verify
 from verify.device.cpu.execute import STEP_LIMIT_VARIABLE
 from verify.device.faults import DeviceFault, NotModelled
 from verify.fuzz.oracle import Judgement
@@ -16,7 +17,7 @@ from verify.fuzz.oracle import Judgement
 FAIL, WARN, UNCHECKED = "fail", "warn", "unchecked"
 Cause = tuple[str, str, str, str]
 
-_LIBRARIES = [Path(module.__file__).parent for module in (torch, triton)] + [Path(__file__).parents[2]]
+_LIBRARIES = [Path(package.__path__[0]) for package in (torch, triton, verify)]
 _STICKY_CUDA_ERRORS = (
     "illegal memory access",
     "misaligned address",

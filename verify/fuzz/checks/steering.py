@@ -59,7 +59,7 @@ class Steering:
             self._refuse_wide_block(kernel, arguments, options)
             if not self.launching.specialised:
                 facts = [
-                    fact if param.is_constexpr else _forget(*fact, arguments[param.name])
+                    fact if param.is_constexpr else _forget(fact[0], fact[1], arguments[param.name])
                     for param, fact in zip(kernel.params, facts, strict=True)
                 ]
             return arguments, facts, options

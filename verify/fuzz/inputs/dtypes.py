@@ -12,7 +12,7 @@ DTYPES = (*FLOATS, *INTEGERS, "bool")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def dtype_name(dtype: str | torch.dtype) -> str:
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 

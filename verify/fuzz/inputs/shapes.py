@@ -6,7 +6,7 @@ two, because many kernels compile a variant for each.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hypothesis import reject
 from hypothesis import strategies as st
@@ -21,7 +21,6 @@ MAX_ELEMENTS = 2**25  # in one tensor; the oracle keeps several float64 copies o
 GRID_LIMIT = 65535
 _USUAL_ELEMENTS = 2**15
 _FOCUS_ALLOWANCE = 8  # how far past its budget a class may go before the focus itself is cut
-_WORK_PER_ELEMENT = 512  # bounds the product of all sizes: the arithmetic of a contraction
 _FEW, _THREE = st.integers(5, 7), st.just(3)
 _BATCH, _SMALL_BATCH = st.integers(2, 4), st.sampled_from([2, 2, 1])
 
@@ -78,6 +77,16 @@ class Growth:
     def reach(self, elements: int) -> float:
         by_memory = math.sqrt(16 * elements / self.square) if self.square else math.inf
         return max(40, min(by_memory, elements / 50 / self.steps if self.steps else math.inf))
+
+
+@dataclass(frozen=True)
+class Costs:
+    growth: Mapping[str, Growth] = field(default_factory=dict)
+    broadcasts: bool = False  # the reference forms a tensor with more dimensions than any operand has
+
+    def work(self, elements: int) -> int:
+        """A bound on the product of all sizes, which is the arithmetic of a contraction or the size of a broadcast."""
+        return elements * (8 if self.broadcasts else 512)
 
 
 def nearest_size(dim: Dim, wanted: int, sizes: Sizes) -> int | None:
@@ -147,9 +156,7 @@ def _halved(size: int) -> int:
     return -(-size // 2)  # rounding up keeps a size just past a power of two so
 
 
-def draw_sizes(
-    draw: Draw, domain: Domain, shape: str, focus: str | None, rank: int, growth: Mapping[str, Growth]
-) -> dict[str, int]:
+def draw_sizes(draw: Draw, domain: Domain, shape: str, focus: str | None, rank: int, costs: Costs) -> dict[str, int]:
     """Rejects the draw if the contract allows nothing near it."""
     kind = SHAPES[shape]
     names = dict.fromkeys(dimensions(domain, rank), 0)
@@ -165,7 +172,7 @@ def draw_sizes(
             size = pick(draw, dim.among)
         elif isinstance(dim.min, int) and 2 < size < dim.min:
             size += dim.min
-        ceiling = growth.get(name, Growth()).reach(kind.elements)
+        ceiling = costs.growth.get(name, Growth()).reach(kind.elements)
         if isinstance(dim.max, str):  # such as a window: the work is its size times that of the bound
             ceiling = min(ceiling, math.sqrt(_FOCUS_ALLOWANCE * kind.elements))
         elif dim.max is not None:
@@ -177,18 +184,20 @@ def draw_sizes(
     if focus in domain.dims:
         for name in names_in(domain.dims[focus].max):
             wanted[name] += wanted[focus] * 3 // 2
-    sizes = _affordable(domain, wanted, focus, kind.elements)
+    sizes = _affordable(domain, wanted, focus, kind.elements, costs)
     return reject() if sizes is None else sizes
 
 
-def _affordable(domain: Domain, wanted: dict[str, int], focus: str | None, elements: int) -> dict[str, int] | None:
+def _affordable(
+    domain: Domain, wanted: dict[str, int], focus: str | None, elements: int, costs: Costs
+) -> dict[str, int] | None:
     """Halves the largest other dimension, and last the focus, until the example is valid and within its budget."""
     while True:
         sizes = project(domain, wanted)
         spare = [name for name, size in wanted.items() if size > 1 and name != focus]
         budget = elements if spare else elements * _FOCUS_ALLOWANCE
         if sizes is not None:
-            if largest_tensor(domain, sizes) <= budget and math.prod(sizes.values()) <= budget * _WORK_PER_ELEMENT:
+            if largest_tensor(domain, sizes) <= budget and math.prod(sizes.values()) <= costs.work(budget):
                 return sizes
         elif focus is not None and wanted[focus] > max((wanted[name] for name in spare), default=1):
             spare = [focus]
