@@ -43,7 +43,8 @@ def _stage_kernel(re_ptr, im_ptr, out_re_ptr, out_im_ptr, m, half, span, re_stri
 
 
 def reference(real: torch.Tensor, imag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    spectrum = torch.fft.fft(torch.complex(real, imag))
+    signal = torch.complex(real, imag)
+    spectrum = torch.fft.fft(signal) if signal.numel() else signal  # torch raises on an empty batch
     return spectrum.real, spectrum.imag
 
 

@@ -7,6 +7,7 @@ from there. docs/kernels.md describes the method.
 import argparse
 import json
 import sys
+import time
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -31,7 +32,11 @@ def run(count: int, seed: int, log: Path | None) -> list[Fate]:
             print(f"Left out: {mutant}, since {error}", flush=True)
             continue
         if mutant.key not in saved:
-            print(f"{len(fates):4} {fate.behaviour:17}{fate.fuzzer:7}{fate.change}", file=sys.stderr, flush=True)
+            print(
+                f"{time.process_time():5.0f} s {fate.behaviour:17}{fate.fuzzer:7}{fate.change}",
+                file=sys.stderr,
+                flush=True,
+            )
             if log:
                 with log.open("a") as file:
                     print(json.dumps(asdict(fate)), file=file)

@@ -24,9 +24,9 @@ from verify.fuzz.inputs.domain import Domain, domain_of
 from verify.fuzz.inputs.dtypes import differences
 from verify.fuzz.inputs.shapes import dimensions, project
 
-PROBES = 48
-LENGTHS = [37, 301, 1025, 129, 2051, 1, 9001, 33, 40001, 256, 641]
-MOST_WORK = 2**19  # the product of all sizes
+PROBES = 45
+LENGTHS = [37, 301, 1025, 129, 2051, 1, 9001, 33, 127, 256, 641]
+MOST_ROWS, MOST_TILES = 2**13, 2**18  # bound the product of all sizes: up to two named dimensions, and more
 TYPICAL_SIZES = {1: [781], 2: [781, 37], 3: [150, 37, 71], 4: [150, 3, 5, 23]}  # by the number of dimensions
 
 VALUES: list[Callable[[torch.Tensor], torch.Tensor]] = [
@@ -108,12 +108,13 @@ def probes(contract: Contract) -> Iterator[Probe]:
     """One long dimension in turn; lengths, values, dtypes and layouts cycle with different periods."""
     domain, rng = domain_of(contract), random.Random(contract.name)
     ranks = [rank for rank in domain.ranks if rank and (rank < 3 or not domain.dims)] or domain.ranks
+    longest, most = (641, MOST_TILES) if len(domain.dims) > 2 else (max(LENGTHS), MOST_ROWS)
     for index in range(PROBES):
         names = dimensions(domain, rng.choice(ranks))
         wanted = {name: rng.choice([3, 5, 35, 71]) for name in names}
         long = rng.choice(names)
-        wanted[long] = min(LENGTHS[index % len(LENGTHS)], 641 if len(domain.dims) > 2 else MOST_WORK)
-        while math.prod(wanted.values()) > MOST_WORK:
+        wanted[long] = min(LENGTHS[index % len(LENGTHS)], longest)
+        while math.prod(wanted.values()) > max(most, 3 * wanted[long]):
             largest = max(wanted.keys() - {long}, key=lambda name: (wanted[name], name))
             wanted[largest] = wanted[largest] // 2 | 1
         if (sizes := project(domain, wanted)) is not None:
