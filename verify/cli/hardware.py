@@ -36,7 +36,8 @@ def compare(
 
     from verify.hardware import recording, survey
     from verify.render.text import one_line, printable
-    from verify.run.pool import usable_cores
+    from verify.run.pool import Crew, usable_cores
+    from verify.run.worker import Limits, Worker
 
     recorded = recording.load(against) if against else None
     entries = {entry.case.name: entry for entry in recorded.entries} if recorded else {}
@@ -47,18 +48,20 @@ def compare(
     if save:
         _make_folder(save.parent)
     console, comparisons = Console(stderr=True), []
-    with closing(survey.Surveyor(jobs or min(usable_cores(), _MOST_JOBS))) as surveyor:
-        environment = recorded.environment if recorded else surveyor.describe_gpu()
+    with closing(Crew([Worker(Limits()) for _ in range(jobs or min(usable_cores(), _MOST_JOBS))])) as crew:
+        environment = recorded.environment if recorded else survey.describe_gpu(crew)
         print(one_line(f"The CPU device against {environment.get('device')}, Triton {environment.get('triton')}"))
-        coming = surveyor.compare(items)
+        recorder, coming = recording.Recorder(environment), survey.compare_all(crew, items)
+        shown = track(coming, "", len(items), console=console, transient=True, disable=not console.is_terminal)
         with suppress(KeyboardInterrupt):  # what is done is still shown and saved
-            for result in track(coming, "", len(items), console=console, transient=True, disable=not console.is_terminal):
+            for result in shown:
                 comparisons.append(result)
+                recorder.add(result.entries if save else [])
                 if result.verdict != "identical":
                     print(one_line(f"{result.verdict}: {result.case.name}: {result.detail}"), flush=True)
+        if save and comparisons:
+            recorder.save(save)
     print("", *map(printable, survey.table(comparisons)), sep="\n")
-    if save:
-        recording.save(recording.Recording(environment, [x for result in comparisons for x in result.entries]), save)
     if len(comparisons) < len(items):
         print(f"Interrupted: {len(items) - len(comparisons):,} cases were not compared.")
         raise typer.Exit(130)

@@ -10,7 +10,7 @@ from verify.hardware import launch
 from verify.hardware.case import Case, Tensor
 from verify.hardware.instructions import BLOCK, probe
 from verify.hardware.recording import Entry, digest
-from verify.hardware.survey import Comparison
+from verify.hardware.survey import Comparison, last_line
 from verify.run import Context, WorkerSpoiled
 
 
@@ -31,7 +31,7 @@ def _difference(case: Case, gpu: list[np.ndarray], cpu: list[np.ndarray]) -> str
     for number, (theirs, ours) in enumerate(zip(gpu, cpu, strict=True)):
         if theirs.shape != ours.shape:
             return f"the GPU gives {len(theirs):,} lines, and the CPU device {len(ours):,}"
-        kind = theirs.dtype if case.prints else f"u{theirs.itemsize}"
+        kind = f"u{theirs.itemsize}"
         unequal = theirs != ours if case.prints else theirs.view(kind) != ours.view(kind)
         if len(places := np.flatnonzero(unequal & ((theirs == theirs) | (ours == ours)))):
             first = int(places[0])
@@ -62,8 +62,7 @@ def _closer_look(context: Context, sweep: Case, gpu: np.ndarray, cpu: np.ndarray
 
 
 def _unchecked(case: Case, place: str, error: Exception) -> Comparison:
-    reason = (str(error).strip() or type(error).__name__).splitlines()[-1]
-    return Comparison(case, "unchecked", f"on {place}: {reason}")
+    return Comparison(case, "unchecked", f"on {place}: {last_line(error)}")
 
 
 def with_gpu(context: Context, case: Case) -> Comparison:

@@ -28,11 +28,13 @@ def _dots() -> Iterator[Case]:
         for unit, size in _TILES.items():
             variants = [("hard", step, None), ("normal", 4 * step, None)]
             variants += [("wide", 4 * step, 64)] * (group == "fp8 dot" and unit == "wgmma")
+            variants += [("faint", step, None)] * (a == b and a != "int8" and precision in (None, "tf32"))
             for fill, depth, imprecise in variants:
                 programs = 8 if fill == "hard" else 1
                 rows = programs * size
                 left, right = Tensor(a, (rows, depth), fill), Tensor(b, (rows, depth), fill)
-                arguments = (output(total, rows, size), left, right, Tensor(total, (rows, size), fill))
+                start = Tensor(total, (rows, size), "zeros" if fill == "faint" else fill)
+                arguments = (output(total, rows, size), left, right, start)
                 options = {"M": size, "K": depth, "PRECISION": precision, "IMPRECISE": imprecise}
                 name = f"dot {precision or a} x {precision or b} + {total}, {unit} tile, {fill} values"
                 yield Case(group, name, "dot", arguments, options, programs)

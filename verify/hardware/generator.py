@@ -93,7 +93,9 @@ class _Writer:
         self.rows, self.columns = (
             (choice((16, 32, 64, 64)), choice((32, 32, 64)))
             if self.has_dots
-            else choice(((1, 32), (1, 256), (1, 1024), (2, 512), (4, 16), (4, 128), (8, 64), (32, 8), (32, 32), (128, 2)))
+            else choice(
+                ((1, 32), (1, 256), (1, 1024), (2, 512), (4, 16), (4, 128), (8, 64), (32, 8), (32, 32), (128, 2))
+            )
         )
         self.warps = choice([n for n in (1, 2, 4, 4, 8, 16) if self.rows * self.columns <= 1024 * n])
         self.lines: list[str] = []

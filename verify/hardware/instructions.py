@@ -1,6 +1,7 @@
 """Single PTX instructions: the approximate ones on every input, and all on edge values."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from verify.hardware.case import Case, Tensor, output
@@ -71,11 +72,13 @@ def probe(name: str, ptx: str, result: str, *operands: Tensor) -> Case:
     return Case("instructions", name, "instruction", (output(result, *a.shape), a, b, c), options, a.shape[0] // 128)
 
 
+def _statement(opcode: str, arity: int) -> str:
+    return f"{opcode} {', '.join(f'${index}' for index in range(arity + 1))};"
+
+
 def _case(ptx: str, result: str, *operands: str) -> Case:
     """Takes PTX's names of types. `ptx` is a bare opcode or whole statements."""
-    name = ptx
-    if " " not in ptx:
-        ptx += " " + ", ".join(f"${index}" for index in range(len(operands) + 1)) + ";"
+    name, ptx = ptx, ptx if " " in ptx else _statement(ptx, len(operands))
     dtypes = [_DTYPES[operand] for operand in operands]
     if len(dtypes) == 1 and dtypes[0].endswith("16"):
         return probe(name, ptx, _DTYPES[result], Tensor(dtypes[0], (1 << 16,), "count"))
@@ -173,11 +176,73 @@ def _integer_arithmetic() -> Iterator[Case]:
         yield _case(f"{name}{bits}", "u32", f"b{bits}")
     yield from (_case(f"bfe.{kind}", kind, kind, "u32", "u32") for kind in ("s64", "u64"))
     yield _case("bfi.b32 $0, $1, $2, $3, 13;", "b32", "b32", "b32", "u32")
+    yield _case("bfi.b64 $0, $1, $2, $3, 13;", "b64", "b64", "b64", "u32")
     yield _case("lop3.b32 $0, $1, $2, $3, 0x6B;", "b32", "b32", "b32", "b32")
     for name in ("add", "sub"):
         yield _case(f"{{ .reg .b32 t; {name}.cc.u32 t, $1, $2; {name}c.u32 $0, $3, t; }}", "u32", "u32", "u32", "u32")
 
 
+def _flushing() -> Iterator[Case]:
+    """Results within a rounding of the smallest normal number."""
+    forms = [f"{name}{rounding}.ftz.f32" for name in ("mul", "div", "fma") for rounding in _ROUNDINGS]
+    for opcode in (*forms, "mul.rn.ftz.f16", "fma.rn.ftz.f16"):
+        dtype, arity = _DTYPES[opcode[-3:]], 3 if opcode.startswith("fma") else 2
+        operands = [Tensor(dtype, (4096,), fill) for fill in ("barely_normal", "near_one", "zeros")]
+        yield probe(f"{opcode} at the edge of flushing", _statement(opcode, arity), dtype, *operands)
+
+
+_BRANCH = "setp.gt.f32 p, $1, $2; mov.b32 u, $3; @p bra END; abs.f32 u, $3; END:"
+# Sequences whose bits depend on what ptxas fuses and folds.
+_SEQUENCES = {
+    "a product and a sum": "mul.f32 t, $1, $2; sub.f32 $0, $3, t;",
+    "a negated product": "mul.f32 t, $1, $2; neg.f32 u, t; add.f32 $0, u, $3;",
+    "a product with .rn": "mul.rn.f32 t, $1, $2; add.f32 $0, t, $3;",
+    "a product with .ftz": "mul.ftz.f32 t, $1, $2; add.f32 $0, t, $3;",
+    "a product times one": "mul.f32 t, $1, $2; mul.f32 u, t, 0fBF800000; add.f32 $0, u, $3;",
+    "a product added to itself": "mul.f32 t, $1, $2; add.f32 u, t, t; sub.f32 v, t, $3; add.f32 $0, u, v;",
+    "a product with another use": "mul.f32 t, $1, $2; add.f32 u, t, $3; xor.b32 $0, t, u;",
+    "two products": "mul.f32 t, $1, $2; mul.f32 u, $2, $3; sub.f32 $0, u, t;",
+    "two products, one used twice": (
+        "mul.f32 t, $1, $2; mul.f32 u, $2, $3; add.f32 v, t, u; sub.f32 w, t, $3; xor.b32 $0, v, w;"
+    ),
+    "a saturating sum": "mul.f32 t, $1, $2; add.sat.f32 $0, t, $3;",
+    "a product across a branch": f"mul.f32 t, $1, $2; {_BRANCH} add.f32 $0, t, u;",
+    "a multiple across a branch": f"mul.f32 t, $1, 0f41200000; {_BRANCH} add.f32 $0, t, u;",
+    "a product across a division": "mul.f32 t, $1, $2; div.rn.f32 u, $3, $2; add.f32 $0, t, u;",
+    "a quotient and a sum": "div.full.f32 t, $1, $2; add.f32 $0, t, $3;",
+    "a reciprocal and a product": "rcp.approx.f32 t, $1; mul.f32 u, $2, $3; add.f32 $0, t, u;",
+    **{
+        f"a product{ftz} times {scale}": f"mul{ftz}.f32 t, $1, $2; mul{ftz}.f32 $0, t, {bits};"
+        for ftz in _FTZ
+        for scale, bits in (("1/2", "0f3F000000"), ("8", "0f41000000"), ("16", "0f41800000"))
+    },
+    **{
+        f"{opcode} by {divisor}": f"{opcode} $0, $1, {divisor};"
+        for opcode in _DIVISIONS
+        for divisor in ("0f40400000", "0f7F000001", "0f00000003")
+    },
+    **{
+        f"{name} of a constant": f"{name}.approx.f32 t, 0f3F91A2B3; div.full.f32 u, 0f40A00000, t; mul.f32 $0, u, $1;"
+        for name in ("rcp", "sqrt", "rsqrt", "lg2", "ex2", "sin", "cos", "tanh")
+    },
+}
+
+
+def _sequences() -> Iterator[Case]:
+    operand = Tensor("float32", (_SAMPLES,), "edges")
+    for name, ptx in _SEQUENCES.items():
+        case = probe(name, f"{{ .reg .b32 t, u, v, w; .reg .pred p; {ptx} }}", "float32", operand)
+        yield replace(case, group="fusing and folding")
+
+
 def instruction_cases() -> list[Case]:
-    makers = (_approximations, _float_arithmetic, _comparisons, _conversions, _integer_arithmetic)
+    makers = (
+        _approximations,
+        _float_arithmetic,
+        _flushing,
+        _comparisons,
+        _conversions,
+        _integer_arithmetic,
+        _sequences,
+    )
     return [case for maker in makers for case in maker()]

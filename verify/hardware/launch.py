@@ -87,7 +87,9 @@ def _outputs(case: Case, device: Device, launch: Callable[[list[Any]], None]) ->
 
 def run(case: Case, device: Device) -> Outcome:
     kernel, made = kernel_of(case), []
-    outputs = _outputs(case, device, lambda arguments: made.append(kernel[(case.programs,)](*arguments, **case.options)))
+    outputs = _outputs(
+        case, device, lambda arguments: made.append(kernel[(case.programs,)](*arguments, **case.options))
+    )
     metadata = {name: value for name, value in made[0].metadata._asdict().items() if name != "target"}
     signature = {name: kind for name, kind in made[0].src.signature.items() if name not in case.options}
     return Outcome(outputs, Compiled(made[0].asm["ptx"], signature, metadata))

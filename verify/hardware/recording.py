@@ -52,9 +52,22 @@ def digest(outputs: list[np.ndarray]) -> str:
     return state.hexdigest()[:32]
 
 
-def save(recording: Recording, path: Path) -> None:
-    lines = [{"format": FORMAT, "environment": recording.environment}, *map(encode, recording.entries)]
-    write_atomically(path, lzma.compress("\n".join(map(json.dumps, lines)).encode(), preset=1))
+class Recorder:
+    """Compresses entries as they come, while the workers are still busy."""
+
+    def __init__(self, environment: dict[str, str], preset: int = 1) -> None:
+        self._compressor, self._packed = lzma.LZMACompressor(preset=preset), bytearray()
+        self._add_line({"format": FORMAT, "environment": environment})
+
+    def _add_line(self, data: object) -> None:
+        self._packed += self._compressor.compress(json.dumps(data).encode() + b"\n")
+
+    def add(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._add_line(encode(entry))
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, bytes(self._packed) + self._compressor.flush())
 
 
 def load(path: Path) -> Recording:

@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from queue import LifoQueue
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 from verify.errors import UsageError
 from verify.hardware.case import Case
@@ -13,7 +12,8 @@ from verify.hardware.features import feature_cases
 from verify.hardware.generator import random_cases
 from verify.hardware.instructions import instruction_cases, sweep_cases
 from verify.hardware.recording import Entry
-from verify.run.worker import CallFailed, Limits, Worker, WorkerLost
+from verify.run.pool import Crew
+from verify.run.worker import CallFailed, Worker, WorkerLost
 
 Verdict = Literal["identical", "different", "unchecked", "absent"]
 
@@ -39,43 +39,27 @@ def chosen(cases: list[Case], words: list[str]) -> list[Case]:
     return [case for case in cases if not words or any(case.name in names for names in matches.values())]
 
 
-class Surveyor:
-    """A CUDA fault or a crash costs one case and one worker."""
+def describe_gpu(crew: Crew) -> dict[str, str]:
+    return crew.submit(lambda worker: worker.call("verify.hardware.compare:describe_gpu", {})).result()
 
-    def __init__(self, jobs: int) -> None:
-        self._workers = [Worker(Limits()) for _ in range(jobs)]
-        self._threads = ThreadPoolExecutor(jobs)
-        self._idle: LifoQueue[Worker] = LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
 
-    def _call(self, function: str, **arguments: Any) -> Any:
-        worker = self._idle.get()
-        try:
-            return worker.call(f"verify.hardware.compare:{function}", arguments)
-        finally:
-            self._idle.put(worker)
+def _compare(item: Case | Entry, worker: Worker) -> Comparison:
+    try:
+        if isinstance(item, Entry):
+            return worker.call("verify.hardware.compare:with_recording", {"entry": item})
+        return worker.call("verify.hardware.compare:with_gpu", {"case": item})
+    except (WorkerLost, CallFailed) as error:  # a CUDA fault or a crash costs this one case
+        return Comparison(item.case if isinstance(item, Entry) else item, "unchecked", last_line(error))
 
-    def _compare(self, item: Case | Entry) -> Comparison:
-        case = item if isinstance(item, Case) else item.case
-        try:
-            return self._call("with_gpu", case=item) if item is case else self._call("with_recording", entry=item)
-        except (WorkerLost, CallFailed) as error:
-            return Comparison(case, "unchecked", str(error).strip().splitlines()[-1])
 
-    def describe_gpu(self) -> dict[str, str]:
-        return self._threads.submit(self._call, "describe_gpu").result()
+def compare_all(crew: Crew, items: Iterable[Case | Entry]) -> Iterator[Comparison]:
+    """A case is compared with the GPU, and an entry with what it recorded."""
+    futures = [crew.submit(partial(_compare, item)) for item in items]
+    return (future.result() for future in futures)
 
-    def compare(self, items: Iterable[Case | Entry]) -> Iterator[Comparison]:
-        """A case is compared with the GPU, and an entry with what it recorded."""
-        return self._threads.map(self._compare, items)
 
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.interrupt()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
+def last_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]
 
 
 def table(comparisons: list[Comparison]) -> list[str]:

@@ -84,6 +84,16 @@ class _Floats(_Drawer):
         """Their products are subnormal."""
         return self._between(-self.bias // 2 - 10, -self.bias // 2)
 
+    def faint(self) -> np.ndarray:
+        """Even a sum of their products is far below the normal numbers."""
+        return self._between(-self.bias // 2 - 8, -self.bias // 2 - 3)
+
+    def near_one(self) -> np.ndarray:
+        return self.zeros() | self.below(17) + np.uint64((self.bias << self.fraction_bits) - 8)
+
+    def barely_normal(self) -> np.ndarray:
+        return self.zeros() | self.below(9) + np.uint64(1 << self.fraction_bits)
+
     def huge(self) -> np.ndarray:
         return self._between(self.bias - 5, self.bias)
 
@@ -119,6 +129,8 @@ def make(tensor: Tensor, seed: str) -> np.ndarray:
         bits = np.arange(tensor.start, tensor.start + count, dtype=np.uint64)
     else:
         is_float = "float" in tensor.dtype
-        style: Callable[..., np.ndarray] = getattr((_Floats if is_float else _Integers)(seed, dtype, count), tensor.fill)
+        style: Callable[..., np.ndarray] = getattr(
+            (_Floats if is_float else _Integers)(seed, dtype, count), tensor.fill
+        )
         bits = style(tensor.shape[-1]) if is_float and tensor.fill == "hard" else style()
     return bits.astype(f"u{dtype.itemsize}").view(dtype).reshape(tensor.shape)

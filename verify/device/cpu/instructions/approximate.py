@@ -99,19 +99,14 @@ def _when_subnormal(after: Callable[[Value], Value], unit: Callable[[Routine, Va
     return compute
 
 
-def _rcp_full_range(r: Routine, x: Value) -> Value:
-    scale = (abs(x) > 2.0**126).where(0.25, (abs(x) < TINY).where(2.0**24, 1, "float"))
-    return _rcp(r, x * scale) * scale
-
-
 def _ex2_full_range(r: Routine, x: Value) -> Value:
     result = _ex2(r, (x < -126).where(x * 0.5, x))
     return (x < -126).where(result * result, result)
 
 
 # With `.ftz`, and without.
-_FLOAT32: dict[str, tuple[Callable[..., Value], Callable[..., Value]]] = {
-    "rcp": (_rcp, _rcp_full_range),
+_FLOAT32: dict[str, tuple[Callable[..., Value], ...]] = {
+    "rcp": (_rcp,),  # without `.ftz` it has become a division
     "sqrt": (_root, _when_subnormal(lambda y: y * 2.0**-12, _root)),
     "rsqrt": (_root, _when_subnormal(lambda y: y * 2.0**12, _root)),
     "lg2": (_lg2, _when_subnormal(lambda y: y - 24, _lg2)),
@@ -142,7 +137,9 @@ def _rsqrt64(r: Routine, x: Value) -> Value:
     estimate = _high_word(r, scaled)
     error = scaled.apply("fma", -(estimate * estimate), 1)
     result = error.apply("fma", 0.375, 0.5).apply("fma", estimate * error, estimate)
-    return _special(x, small.where(result * 2.0**27, result), x.like(1) / x, 0)
+    result = _special(x, small.where(result * 2.0**27, result), x.like(1) / x, 0)
+    nan = x.is_nan().where(x.bits() | 1 << 51, 0xFFF8 << 48).view("double")
+    return result.is_nan().where(nan, result)
 
 
 def _approximate(r: Routine) -> None:
@@ -161,7 +158,7 @@ def _approximate(r: Routine) -> None:
 
 
 def _factors(r: Routine) -> None:
-    """The two numbers whose product is an approximate quotient; `ptxas.py` writes the multiplication."""
+    """The two numbers whose product is an approximate quotient; `folding.py` writes the multiplication."""
     full, elements = r.need("approx", "full") == "full", Elements(r, r.type)
     (a,), (b,) = (elements.unpack(source) for source in r.sources())
     scale = b.like(1) if elements.ftz else (abs(b) < TINY).where(2.0**24, b.like(1))

@@ -1,10 +1,20 @@
 """`cvt`, between every pair of integer and float types."""
 
+import math
 import operator
 from functools import reduce
 
 from verify.device.cpu.instructions.floating import saturated
-from verify.device.cpu.instructions.formats import FORMATS, ROUNDINGS, canonical, decode, encode, flushed, rounded
+from verify.device.cpu.instructions.formats import (
+    FORMATS,
+    ROUNDINGS,
+    canonical,
+    decode,
+    encode,
+    flushed,
+    flushed_after_rounding,
+    rounded,
+)
 from verify.device.cpu.instructions.integer import Writer
 from verify.device.cpu.native.ir import Value
 from verify.device.cpu.native.routine import Routine, type_width
@@ -54,13 +64,22 @@ class _Conversion:
         x = (x <= 0).where(0, x) if self.relu else x
         if self.target == "f64":
             return x.to("double").bits()
+        if self.rounding == "rna":
+            return self._to_tf32_with_ties_away(x)
         if self.target != "f32":
             return encode(x, self.target, self.rounding, self.finite).to(f"i{type_width(self.target)}")
         if x.kind == "double":
-            x = rounded(self.rounding, lambda wide: wide.to("float"), x)
+            wide, x = x, rounded(self.rounding, lambda wide: wide.to("float"), x)
+            if self.ftz:
+                x = flushed_after_rounding(x, lambda: rounded(self.rounding, lambda y: y.to("float"), wide * 2))
         elif self.source != "bf16":  # widening bfloat16 is a shift, which keeps a NaN's payload
             x = canonical(x)
         return (flushed(x) if self.ftz else x).bits()
+
+    def _to_tf32_with_ties_away(self, x: Value) -> Value:
+        """ptxas does this with integer arithmetic, so a NaN is only cut short, and may become infinite."""
+        bits = (abs(x) < math.inf).where(x.bits() + 0x1000, x.bits()) & -0x2000
+        return (abs(bits.view("float")) < math.inf).where(bits, bits - 0x2000) if self.finite else bits
 
     def _float_to_integer(self, x: Value) -> Value:
         (low, high), width = _limits(self.target), type_width(self.target)

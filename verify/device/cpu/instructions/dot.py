@@ -7,6 +7,7 @@ from verify.device.cpu.instructions.formats import FORMATS, canonical, decode, e
 from verify.device.cpu.native.ir import Value
 
 _NO_EXPONENT = -400  # a zero's, so that it never sets the alignment
+_LEAST_ALIGNMENT = -133
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ def term(bits: Value, type_name: str) -> Term:
     if type_name not in FORMATS:
         return Term(bits.to("double", signed=type_name.startswith("s")), bits.to("i32").like(0))
     value = decode(bits, type_name).to("double")
-    exponent = ((value.bits() >> 52 & 2047).to("i32") - 1023).apply("smax", 1 - FORMATS[type_name].bias)
+    bias = FORMATS[type_name].bias
+    exponent = ((value.bits() >> 52 & 2047).to("i32") - 1023).clamp(1 - bias, bias + 1)
     return Term(value, value.eq(0).where(_NO_EXPONENT, exponent))
 
 
@@ -44,7 +46,7 @@ def fused_in_order(start: Term, factors: Factors, depth: int) -> Value:
 def aligned_and_truncated(start: Term, factors: Factors, depth: int, fraction_bits: int) -> Value:
     """Aligns the products and the accumulator to the largest exponent, truncates each, and adds them exactly."""
     code = start.value.code
-    largest = code.variable(start.exponent)
+    largest = code.variable(start.exponent.apply("smax", _LEAST_ALIGNMENT))
     with code.count(depth) as k:
         a, b = factors(k)
         largest.set(largest.get().apply("smax", (a * b).exponent))
@@ -57,7 +59,7 @@ def aligned_and_truncated(start: Term, factors: Factors, depth: int, fraction_bi
 
 
 def accumulate(start: Term, factors: Factors, depth: int, operands: str, result: str, saturate: bool) -> Value:
-    """The bits of the result."""
+    """The bits of the result. Except in float64 a zero is always +0, even after an underflow."""
     if result == "f64":
         return fused_in_order(start, factors, depth).bits()
     if result == "s32":
@@ -66,8 +68,9 @@ def accumulate(start: Term, factors: Factors, depth: int, operands: str, result:
     is_fp8 = FORMATS[operands].width == 8
     total = aligned_and_truncated(start, factors, depth, 13 if is_fp8 else 25)
     if result == "f16":
-        return encode(total, "f16").to("i16")
+        bits = encode(total, "f16")
+        return bits.eq(0x8000).where(0, bits).to("i16")
     nearest = total.to("float")
     truncated = (nearest.bits() - (abs(nearest.to("double")) > abs(total)).to("i32")).view("float")
     truncated = (truncated.bits() & -1024).view("float") if is_fp8 else truncated
-    return canonical((abs(total) >= 2.0**128).where(total.to("float"), truncated)).bits()
+    return canonical((abs(total) >= 2.0**128).where(total.to("float"), truncated) + 0).bits()

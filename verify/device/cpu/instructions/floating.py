@@ -11,6 +11,7 @@ from verify.device.cpu.instructions.formats import (
     decode,
     encode,
     flushed,
+    flushed_after_rounding,
     rounded,
     sum_to_odd,
 )
@@ -38,8 +39,8 @@ class Elements:
     def _bits(self, x: Value) -> Value:
         if not self.is_half:
             return canonical(self.flush(x)).bits()
-        bits = encode(x, self.name)
-        return bits.has(self.format.overflow).where(bits, bits & 0x8000) if self.ftz else bits
+        rounds_to_normal = 2.0 ** (1 - self.format.bias) * (1 - 2.0 ** -(self.format.fraction_bits + 2))
+        return encode(flushed(x, rounds_to_normal) if self.ftz else x, self.name)
 
     def pack(self, values: list[Value]) -> Value:
         packed = reduce(operator.or_, (self._bits(x) << 16 * index for index, x in enumerate(values)))
@@ -64,12 +65,19 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "rcp": lambda x: x.like(1) / x,
     "sqrt": lambda x: x.apply("sqrt"),
 }
+# What to multiply the operands by for twice the result. The other instructions never round near a subnormal.
+_DOUBLING = {"mul": (2, 1, 1), "div": (2, 1), "fma": (2, 1, 2), "mad": (2, 1, 2), "rcp": (0.5,)}
+
+
+def _scaled_product(a: Value, b: Value, scale: Value) -> Value:
+    return (a.to("double") * b.to("double") * scale.to("double")).to("float")
 
 
 def _arithmetic(r: Routine) -> None:
     elements, rounding = Elements(r, r.type), r.take(*ROUNDINGS) or "rn"
     saturate, relu = r.take("sat"), r.take("relu")
-    negate_product, negate_addend = r.take("negate_product"), r.take("negate_addend")  # from ptxas.py
+    negate_product, negate_addend = r.take("negate_product"), r.take("negate_addend")  # these come from fusion.py
+    operation = _scaled_product if r.take("scaled") else _ARITHMETIC[r.name]
     if elements.is_half and rounding != "rn":
         raise Unsupported
 
@@ -82,7 +90,10 @@ def _arithmetic(r: Routine) -> None:
             result = x[0].to("double") * x[1].to("double")  # a subnormal float32 product would round twice
         else:
             # float32 has over twice the precision of a half type, so rounding twice is harmless.
-            result = rounded(rounding, _ARITHMETIC[r.name], *x)
+            result = rounded(rounding, operation, *x)
+        if elements.ftz and elements.name == "f32" and r.name in _DOUBLING:
+            doubled = map(operator.mul, x, _DOUBLING[r.name])
+            result = flushed_after_rounding(result, lambda: rounded(rounding, operation, *doubled))
         result = (result <= 0).where(0, result) if relu else result
         return saturated(result) if saturate else result
 

@@ -60,6 +60,17 @@ def flushed(x: Value, smallest: float = 2.0**-126) -> Value:
     return (abs(x) < smallest).where(x.like(0).apply("copysign", x), x)
 
 
+def flushed_after_rounding(result: Value, doubled: Callable[[], Value]) -> Value:
+    """`.ftz` also flushes a float32 result that became normal only by rounding to a subnormal's precision.
+
+    `doubled` computes twice the result, which is rounded to the full precision.
+    """
+    at_edge, outcome = abs(result).eq(2.0**-126), result.code.variable(result)
+    with result.code.when(at_edge.mask().ne(0)):
+        outcome.set((at_edge & (abs(doubled()) < 2.0**-125)).where(result * 0, result))
+    return outcome.get()
+
+
 def canonical(x: Value) -> Value:
     """float64 arithmetic keeps a NaN's payload, as the CPU does; float32 arithmetic does not."""
     return x if x.kind == "double" else x.is_nan().where(FORMATS["f32"].nan, x.bits()).view("float")

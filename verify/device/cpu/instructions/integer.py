@@ -90,17 +90,22 @@ def _funnel(r: Routine, low: Value, high: Value, amount: Value) -> Value:
     return (both << amount >> 32 if r.need("l", "r") == "l" else both >> amount).to("i32")
 
 
+def _field_bounds(r: Routine) -> list[Value]:
+    """Start and length. PTX says that only their low bytes count, but ptxas keeps to that for 32 bits alone."""
+    return [leaf.read("i32") & (255 if r.integer == "i32" else -1) for (leaf,) in r.operands[-2:]]
+
+
 def _extract_field(r: Routine) -> None:
-    x, start, length = r.read(1), r.read(2, "i32") & 255, r.read(3, "i32") & 255
+    x, (start, length) = r.read(1), _field_bounds(r)
     above = shifted(x.like(-1), length, "left")
     field = shifted(x, start, "signed" if r.signed else "right") & ~above
     if r.signed:
-        field = (length.ne(0) & shifted(x, start + length - 1, "signed").has(1)).where(field | above, field)
+        field = shifted(field, length - 1, "right").has(1).where(field | above, field)
     r.write(field)
 
 
 def _insert_field(r: Routine) -> None:
-    field, x, start, length = r.read(1), r.read(2), r.read(3, "i32") & 255, r.read(4, "i32") & 255
+    field, x, (start, length) = r.read(1), r.read(2), _field_bounds(r)
     place = shifted(~shifted(x.like(-1), length, "left"), start, "left")
     r.write(x & ~place | shifted(field, start, "left") & place)
 

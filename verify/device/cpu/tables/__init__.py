@@ -16,7 +16,7 @@ from verify.cache import cache_folder, write_atomically
 FOLDER = Path(__file__).parent
 TURNS_PER_RADIAN = float.fromhex("0x1.45f306p-3")
 TANH_RANGE = (2.0**-8, 8.0)  # below it the result is the operand, and above it one
-TANH_IGNORED_BITS = 3
+TANH_IGNORED_BITS = 2  # the lowest of the operand
 LENGTHS = {
     "rcp": 1 << 23,
     "ex2": 1 << 23,
