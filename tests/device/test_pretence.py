@@ -62,6 +62,16 @@ def test_the_users_triton_cache_is_untouched(tmp_path, monkeypatch):
     assert list((tmp_path / "ours").rglob("fill.ptx"))
 
 
+def test_autotuning_picks_the_first_config_and_leaves_a_gpu_to_tune_again():
+    configs = [triton.Config({"VALUE": value}) for value in (7, 8)]
+    tuned = triton.autotune(configs, key=[], do_bench=pytest.fail)(fill)
+    x = torch.zeros(1)
+    with verify.cpu_device():
+        tuned[(1,)](x)
+    assert x == 7
+    assert ("torch.float32",) not in tuned.cache and tuned.do_bench is pytest.fail
+
+
 def test_launches_are_watched_and_tf32_is_traced_to_its_line(on_cpu):
     @triton.jit
     def square(x, PRECISION: tl.constexpr):

@@ -17,6 +17,7 @@ from triton.runtime import _allocation
 from verify.device.cpu import pretence
 from verify.device.cpu import specification as card
 from verify.device.cpu.arguments import Packer, pack
+from verify.device.cpu.autotuning import own_autotuning, run_once
 from verify.device.cpu.execute import Execution, Settings
 from verify.device.cpu.program import Program
 from verify.device.cpu.triton_cache import own_cache
@@ -102,12 +103,6 @@ class _Utilities:
         }
 
 
-def _benchmark(call: Callable[[], Any], *, quantiles: list[float] | None = None, **_: Any) -> Any:
-    """Runs a candidate once, as autotuning does at least. All tie, so the first that can launch always wins."""
-    call()
-    return [1.0] * len(quantiles) if quantiles else 1.0
-
-
 class _Driver(DriverBase):
     utils = _Utilities()
     launcher_cls = _Launcher
@@ -139,7 +134,7 @@ class _Driver(DriverBase):
         return torch.cuda
 
     def get_benchmarker(self) -> Callable[..., Any]:
-        return _benchmark
+        return run_once
 
     def get_empty_cache_for_benchmark(self) -> torch.Tensor:
         return torch.empty(0)
@@ -160,9 +155,8 @@ def stand_in(settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         if not _settings:
             ptx_for_binary = (CUDABackend, "make_cubin", lambda self, ptx, *_: ptx.encode())
-            stack.enter_context(
-                all_replaced([*own_cache(), ptx_for_binary, (triton.runtime.driver, "_active", _driver)])
-            )
+            driver = (triton.runtime.driver, "_active", _driver)
+            stack.enter_context(all_replaced([*own_cache(), own_autotuning(), ptx_for_binary, driver]))
             stack.enter_context(pretence.cuda_pretended())
         _settings.append(settings)
         stack.callback(_settings.pop)

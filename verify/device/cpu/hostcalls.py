@@ -1,5 +1,6 @@
 """`tl.device_print` and `tl.device_assert`, which the kernel calls as C functions."""
 
+import math
 import re
 import struct
 import sys
@@ -51,6 +52,8 @@ class HostCall:
             size = struct.calcsize(code)
             cursor = -(-cursor // size) * size + size
             value = self._local(lane, cursor - size, code)
+            if code == "d" and math.isnan(value) and math.copysign(1, value) < 0:
+                return "-nan"  # C prints a NaN's sign, and Python does not
             return f"%{flags}{letter.replace('p', '#x')}" % (self._string(value) if letter == "s" else value)
 
         return _CONVERSION.sub(convert, self._string(self._argument(lane, 0)))
