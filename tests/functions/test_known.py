@@ -6,7 +6,7 @@ import pytest
 from verify.errors import UsageError
 from verify.functions.build import Build
 from verify.functions.catalog import overloads_of
-from verify.functions.known import known_for, load_known, shipped
+from verify.functions.known import SHIPPED, known_for, load_known, shipped
 from verify.functions.measure import measure
 from verify.functions.region import Region
 
@@ -33,7 +33,8 @@ def test_each_shipped_example_shows_its_deviation(subject):
         assert each.case(judged).confirmed or not has_finite_value, entry
 
 
-def test_shipped_entries_name_real_overloads():
+def test_shipped_entries_are_well_formed_and_name_real_overloads():
+    assert len(load_known(SHIPPED)) == len(shipped())
     labels = {label for entry in shipped() for label in entry.functions}
     assert {overloads_of(label)[0].label for label in labels} == labels
 

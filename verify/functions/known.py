@@ -23,7 +23,7 @@ from verify.functions.references.reference import Inputs
 from verify.functions.region import Region
 
 FORMAT = 1
-_SHIPPED = Path(__file__).with_name("known.toml")
+SHIPPED = Path(__file__).with_name("known.toml")
 _FAULTS = {spelled(fault): fault for fault in Fault if fault}
 _LABEL = re.compile(r"(.+)\(([\w,]+)\)")
 HASH_DIGITS = 16
@@ -71,7 +71,8 @@ def known_for(overload: Overload, libdevice_sha256: str, *, ftz: bool, own: Iter
 
 @cache
 def shipped() -> list[Known]:
-    return load_known(_SHIPPED)
+    """The tests put this file through `load_known`'s checks, which are too slow for every worker to repeat."""
+    return [_to_entry(table) for table in tomllib.loads(SHIPPED.read_text("utf-8"))["deviation"]]
 
 
 def load_known(path: Path) -> list[Known]:
@@ -89,26 +90,35 @@ def load_known(path: Path) -> list[Known]:
     entries = []
     for number, table in enumerate(tables, 1):
         try:
-            entries.append(_parse_entry(table))
+            entries.append(_checked_entry(table))
         except UsageError as error:
             raise UsageError(f"{path}, deviation {number}: {error}") from None
     return entries
 
 
-def _parse_entry(table: Any) -> Known:
+def _to_entry(table: dict[str, Any]) -> Known:
+    return Known(
+        functions=tuple(re.sub(r",\s+", ",", label.strip()) for label in table["functions"]),
+        libdevice=tuple(digest.strip().lower() for digest in table["libdevice"]),
+        ftz=table.get("ftz"),
+        fault=_FAULTS[table["kind"]],
+        region=Region.parse(table["region"]),
+        ceiling=table.get("ceiling"),
+        example=tuple(table["example"]),
+        cause=table["cause"],
+    )
+
+
+def _checked_entry(table: Any) -> Known:
     _check_keys(table)
-    fault, ceiling = _FAULTS.get(table["kind"]), table.get("ceiling")
-    if fault is None:
+    if table["kind"] not in _FAULTS:
         raise UsageError(f"`kind` is {table['kind']!r}, not one of {', '.join(_FAULTS)}")
-    if (ceiling is not None) != (fault == Fault.INACCURATE):
+    entry = _to_entry(table)
+    if (entry.ceiling is not None) != (entry.fault == Fault.INACCURATE):
         raise UsageError("an entry has a `ceiling` if and only if its `kind` is inaccurate")
-    builds = tuple(digest.strip().lower() for digest in table["libdevice"])
-    if not all(re.fullmatch(rf"[0-9a-f]{{{HASH_DIGITS},64}}", digest) for digest in builds):
+    if not all(re.fullmatch(rf"[0-9a-f]{{{HASH_DIGITS},64}}", digest) for digest in entry.libdevice):
         raise UsageError(f"`libdevice` must list at least the first {HASH_DIGITS} digits of each file's SHA-256")
-    labels = tuple(label.replace(" ", "") for label in table["functions"])
-    region, example = Region.parse(table["region"]), tuple(table["example"])
-    entry = Known(labels, builds, table.get("ftz"), fault, region, ceiling, example, table["cause"])
-    for label in labels:
+    for label in entry.functions:
         _check_fits(entry, label)
     return entry
 
