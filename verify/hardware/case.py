@@ -15,12 +15,15 @@ class Tensor:
     padding: str = "zero"
 
 
+Arguments = tuple[Tensor | int, ...]
+
+
 @dataclass(frozen=True)
 class Case:
     group: str
     name: str  # unique, and the seed of the inputs
     kernel: str  # a function of `kernels.py`, or the source of a module that defines `kernel`
-    arguments: tuple[Tensor | int, ...]
+    arguments: Arguments
     options: dict[str, Any] = field(default_factory=dict)  # constexpr arguments, and Triton's own options
     programs: int = 1
     prints: bool = False  # the sorted lines that it prints are an output too

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from verify.hardware.case import Case, Tensor, output
+from verify.hardware.case import Arguments, Case, Tensor, output
 
 _E4M3, _E5M2 = "float8_e4m3fn", "float8_e5m2"
 # Group, operands, accumulator, input precision.
@@ -26,7 +26,7 @@ def _dots() -> Iterator[Case]:
     for group, a, b, total, precision in _DOTS:
         step = 32 if "8" in a else 16
         for unit, size in _TILES.items():
-            variants = [("hard", step, None), ("normal", 4 * step, None)]
+            variants: list[tuple[str, int, int | None]] = [("hard", step, None), ("normal", 4 * step, None)]
             variants += [("wide", 4 * step, 64)] * (group == "fp8 dot" and unit == "wgmma")
             variants += [("faint", step, None)] * (a == b and a != "int8" and precision in (None, "tf32"))
             for fill, depth, imprecise in variants:
@@ -60,6 +60,7 @@ def _matmuls() -> Iterator[Case]:
         a, b = Tensor(dtype, (rows, depth), "normal"), Tensor(dtype, (columns, depth), "normal")
         tensors = (output("float16" if dtype == "float16" else "float32", rows, columns), a, b)
         described = (*(replace(tensor, block=(64, 64)) for tensor in tensors), depth)
+        arguments: Arguments
         for group, kernel, arguments in (
             ("host descriptors", "descriptor_matmul", described),
             ("kernel descriptors", "own_descriptor_matmul", (*tensors, *sizes)),

@@ -6,7 +6,7 @@ Operands are kept inside each function's domain, since a tile of NaN would be th
 import random
 from dataclasses import dataclass
 
-from verify.hardware.case import Case, Tensor, output
+from verify.hardware.case import Arguments, Case, Tensor, output
 
 GROUP = "random kernels"
 _FLOATS = ("float32", "float32", "float32", "float16", "bfloat16", "float64")
@@ -155,7 +155,7 @@ class _Writer:
         source = _MODULE.format(rows=self.rows, columns=self.columns, body="\n    ".join(self.lines))
         weights = Tensor("float32", (self.columns**2 if self.has_dots else 1,), "normal")
         length = choice((self.columns, max(2, self.columns - 3)))
-        arguments = (output(last.dtype, *shape), output(middle.dtype, *shape), *inputs, weights, length, 3)
+        arguments: Arguments = (output(last.dtype, *shape), output(middle.dtype, *shape), *inputs, weights, length, 3)
         options = {"num_warps": self.warps, "enable_fp_fusion": self.random.random() < 0.9}
         return Case(GROUP, self.name, source, arguments, options, _PROGRAMS)
 

@@ -49,7 +49,7 @@ def _reciprocal(divisor: float, kind: str, ftz: str) -> tuple[float, np.float32]
 
 
 def _evaluate(name: str, kind: str, ftz: str, *bits: int) -> int:
-    ftz = ".ftz" if name == "sin" else ftz
+    ftz = ".ftz" if name == "sin" else ftz  # as in the hardware
     operands = [_flushed(_number(x), ftz) for x in bits]
     if name == "div" and kind != "rn":
         scale, reciprocal = _reciprocal(operands[1], kind, ftz)
@@ -97,8 +97,9 @@ class Constants:
         if is_copy(instruction):
             return known[0]
         if instruction.name in _FOLDS and (match := _FLOAT32.fullmatch(instruction.opcode)):
+            name, kind, ftz = match.groups("")
             with np.errstate(all="ignore"):
-                return _evaluate(*match.groups(""), *known)
+                return _evaluate(name, kind, ftz, *known)
         return None
 
     def is_in_constant_memory(self, leaf: Leaf) -> bool:
