@@ -111,7 +111,10 @@ def test_an_address_where_nothing_listens_is_refused(monkeypatch):
 def test_one_seed_gives_one_result_however_real_kernels_are_run(cluster, start, folder):
     """Each way starts with no saved failures, which would run first. The compiler's cache is warm after the first."""
     project.write(folder)
-    command = ("verify", "fuzz", "mine.py", "--examples", 12, "--seed", 3, "--device", "cpu")
+    # A fault names a file, which lies elsewhere on a cluster's worker.
+    Path("unmasked.py").write_text(project.HELPERS.replace("x + offsets, offsets < n", "x + offsets"))
+    Path("sloppy.py").write_text(project.KERNELS.replace("scaling", "unmasked"))
+    command = ("verify", "fuzz", "mine.py:halve", "sloppy.py:third", "--examples", 12, "--seed", 3, "--device", "cpu")
 
     def afresh(*options):
         shutil.rmtree(".triton-verify", ignore_errors=True)
@@ -123,6 +126,7 @@ def test_one_seed_gives_one_result_however_real_kernels_are_run(cluster, start, 
 
     expected = finish(afresh("--jobs", 1))
     assert [kernel.verdict for kernel in expected[1]] == ["pass", "fail"]
+    assert "unmasked.py:" in expected[1][1].findings[0].message
     assert finish(afresh("--jobs", 2)) == expected
 
     killed = afresh("--jobs", 1)
