@@ -1,9 +1,10 @@
 """What a fuzz run costs on one core: `python -m benchmarks.fuzz_speed [PATH:FUNCTION...]`.
 
-Each figure comes from a new process on the CPU device: first with empty caches, then warm, then warm with ten times
-the examples. CPU time is that of the check alone, without importing torch; memory is the process's peak.
+Each figure comes from a new process on the CPU device: first with empty caches, then warm. CPU time is that of the
+check alone, without importing torch; memory is the process's peak.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -42,22 +43,26 @@ def in_new_process(target: str, examples: int, cache: str) -> tuple[str, float, 
 
 
 def main() -> None:
-    for target in sys.argv[1:] or DEFAULT_TARGETS:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=DEFAULT_TARGETS, help="declared kernels, or twins of a zoo")
+    parser.add_argument("--scaling", action="store_true", help="also run ten times the examples")
+    options = parser.parse_args()
+    runs = {"cold": EXAMPLES, "warm": EXAMPLES}
+    if options.scaling:
+        runs |= {"new variants": 10 * EXAMPLES, "warm again": 10 * EXAMPLES}
+    for target in options.targets:
+        figures = {}
         with tempfile.TemporaryDirectory() as cache:
-            figures = {}
-            for label, examples in (
-                ("cold", EXAMPLES),
-                ("warm", EXAMPLES),
-                ("10x, new variants", 10 * EXAMPLES),
-                ("10x, warm", 10 * EXAMPLES),
-            ):
+            for label, examples in runs.items():
                 verdict, seconds, peak = figures[label] = in_new_process(target, examples, cache)
                 print(
-                    f"{target}  {label:18}{examples:5} examples  {seconds:6.1f} s  {peak:5.0f} MB  {verdict}",
-                    flush=True,
+                    f"{target}  {label:13}{examples:5} examples {seconds:6.1f} s {peak:5.0f} MB  {verdict}", flush=True
                 )
-        (_, seconds, peak), (_, long_seconds, long_peak) = figures["warm"], figures["10x, warm"]
-        print(f"{target}  ten times the examples: time x{long_seconds / seconds:.1f}, memory x{long_peak / peak:.2f}")
+        if options.scaling:
+            (_, seconds, peak), (_, long_seconds, long_peak) = figures["warm"], figures["warm again"]
+            print(
+                f"{target}  ten times the examples: time x{long_seconds / seconds:.1f}, memory x{long_peak / peak:.2f}"
+            )
 
 
 if __name__ == "__main__":

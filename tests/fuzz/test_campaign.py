@@ -76,7 +76,9 @@ def test_conditions(function, reference, signature, options, condition):
 
 
 def test_one_seed_gives_one_result_even_with_saved_failures(tmp_path):
-    first, second, other = (check(double("ignores the last stride"), seed=seed, out=tmp_path) for seed in (1, 1, 2))
+    first, second, other = (
+        check(double("writes its input"), examples=6, seed=seed, out=tmp_path) for seed in (1, 1, 2)
+    )
     assert first == second and first.verdict == "fail"
     assert other.coverage != first.coverage
 
@@ -84,7 +86,7 @@ def test_one_seed_gives_one_result_even_with_saved_failures(tmp_path):
 def test_saved_failures_run_first_until_the_contract_excludes_them(tmp_path):
     faulty = double("ignores the last stride")
     assert check(faulty, examples=1).passed
-    assert not check(faulty, out=tmp_path).passed
+    assert not check(faulty, examples=5, out=tmp_path).passed
     assert check(faulty, examples=1, out=tmp_path).verdict == "fail"
     assert check(faulty, examples=1, out=tmp_path, operands={"x": verify.Operand(layouts=["contiguous"])}).passed
 

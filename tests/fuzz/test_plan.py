@@ -19,16 +19,17 @@ from verify.results.run import load_run
 SOURCE = """
 import os
 import verify
+from hypothesis import strategies as st
 from tests.fuzz.twins import structural
 
-def reference(x):
+def reference(x, k=0):
     return x * 2
 
 def plain(x):
     return structural.double(x)
 
-@verify.kernel(reference=reference, signature="m n -> m n", dtypes=["float32"], examples=8)
-def faulty(x):
+@verify.kernel(reference=reference, signature="m n -> m n", dtypes=["float32"], examples=8, params={"k": st.integers()})
+def faulty(x, k):
     return structural.double(x, bug="leaves one unwritten")
 
 @verify.kernel(reference=reference, signature="m n -> m n", dtypes=["float32", "float16"], examples=8)

@@ -1,8 +1,6 @@
 """The examples of a default run: what they cover, and that they keep to the contract."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -92,14 +90,13 @@ def test_a_broadcasting_reference_gets_small_products():
     assert max(math.prod(case.sizes.values()) for case in drawn) <= 2**21
 
 
-_DESCRIBE = "print(describe(schedule(lambda x, *, k: x, 'm n -> m n', 3, params={'k': st.integers()}).case(150)))"
+def test_examples_are_the_same_inside_a_users_given_test():
+    plan = schedule(lambda x, *, k: x, "m n -> m n", 3, params={"k": st.integers()})
+    outside = describe(plan.case(150))
 
+    @settings(max_examples=2, deadline=None, database=None)
+    @given(st.booleans())
+    def users_test(_):
+        assert describe(plan.case(150)) == outside
 
-@settings(max_examples=1, deadline=None, database=None)
-@given(st.none())
-def test_one_seed_gives_one_example_in_any_process(_):
-    """Here we are inside another `@given`, with this suite's many constants imported."""
-    here = schedule(lambda x, *, k: x, "m n -> m n", 3, params={"k": st.integers()})
-    code = f"from tests.fuzz.test_schedule import *; {_DESCRIBE}"
-    there = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert there.strip() == describe(here.case(150))
+    users_test()

@@ -37,6 +37,7 @@ def plan(
 ) -> list[Unit]:
     """A kernel that lacks every one of `dtypes` is left out; under `strict`, that is an error if it was named."""
     wanted = dtype_names(dtypes) if dtypes and strict else [dtype for dtype in dtypes or () if dtype in DTYPES]
+    shared = {"reference": reference, "signature": signature, "examples": examples, "seed": seed, "device": device}
     units: dict[str, Unit] = {}
     with open_device("auto" if device == "cuda" else device).activate():  # a cluster's GPUs may all be elsewhere
         for file, name, named in (found for path in paths for found in _targets(path, reference, signature)):
@@ -48,13 +49,11 @@ def plan(
                 if strict and named:
                     raise UsageError(f"{name} is declared for {', '.join(domain.dtypes)}, not {', '.join(dtypes)}")
                 continue
-            arguments = {"file": file, "name": name, "reference": reference, "signature": signature}
-            arguments |= {"dtypes": own, "examples": examples, "seed": seed, "device": device}  # type: ignore[dict-item]
             reference_file = split_target(reference or "")[0]
             units[f"{file}:{name}"] = Unit(
                 f"{file}:{name}",
                 f"{__name__}:fuzz_unit",
-                arguments,
+                {"file": file, "name": name, "dtypes": own, **shared},
                 files=(file, reference_file) if reference_file.endswith(".py") else (file,),
                 data=(str(kernel_folder(DEFAULT_FOLDER, contract, Context())),),
                 gpu=device == "cuda",
@@ -85,12 +84,8 @@ def _targets(target: str, reference: str | None, signature: str | None) -> Itera
 def _declaring_files(folder: Path) -> Iterator[Path]:
     """Other files are not imported: a script among them would run."""
     for path in sorted(folder.iterdir()):
-        if (
-            path.is_dir()
-            and not path.name.startswith(".")
-            and not path.is_symlink()
-            and not (path / "pyvenv.cfg").exists()
-        ):
+        foreign = path.name.startswith(".") or path.is_symlink() or (path / "pyvenv.cfg").exists()
+        if path.is_dir() and not foreign:
             yield from _declaring_files(path)
         elif path.suffix == ".py" and path.is_file() and _DECLARES.search(path.read_bytes()):
             yield path

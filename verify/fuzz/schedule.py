@@ -111,7 +111,7 @@ _LAYOUTS = [
     Aim("ones", specialised=True),
     Aim(layout=EXPANDED, variant=0),
     Aim(gradients="none"),
-    Aim(layout=FAR_ROWS),
+    Aim("three or more", layout=FAR_ROWS),
     Aim("aligned ragged", layout="offset", specialised=True),
     Aim("tiny"),
     Aim("aligned ragged", layout="sliced", variant=1, specialised=True),
@@ -202,7 +202,9 @@ class Schedule:
     def _draw_case(self, draw: Draw, aim: Aim, index: int) -> Case:
         domain = self.domain
         ranks = [rank for rank in domain.ranks if aim.focus is None or aim.focus in dimensions(domain, rank)]
-        rank = pick(draw, ranks[:1] if aim.shape == "ones" else [rank for rank in ranks if rank] or ranks)
+        least = 3 - len(domain.signature.inputs[0]) if aim.layout in FAR else 1  # huge strides need rows and columns
+        usable = [rank for rank in ranks if rank >= least] or ranks
+        rank = pick(draw, usable[:1] if aim.layout in FAR else ranks[:1] if aim.shape == "ones" else usable)
         focus = aim.focus or self._draw_focus(draw, aim, rank)
         sizes = draw_sizes(draw, domain, aim.shape, focus, rank, self.survey.costs)
         dtype = aim.dtype or self.main_dtype

@@ -24,6 +24,12 @@ KERNELS = {
         {"dims": {"n": verify.Dim(max=128)}},
     ),
     "double": (structural.double, structural.double_reference, "m n -> m n", {}),
+    "batched": (
+        lambda x, **bug: structural.double(x.flatten(0, 1), **bug).view(x.shape),
+        structural.double_reference,
+        "b t d -> b t d",
+        {},
+    ),
     "total": (structural.total, torch.sum, "n -> ", {}),
     "last_block": (structural.total, structural.last_block_total, "n -> ", {}),
     "increment": (structural.increment, structural.increment_reference, "n -> n", {"operands": IN_PLACE}),
@@ -46,6 +52,7 @@ BUGS = [
     ("double", "divides by the row length", "exception"),
     ("double", "a method of an int that may be 1", "exception"),
     ("double", "int32 offsets", "index-overflow"),
+    ("batched", "int32 offsets", "index-overflow"),
     ("double", "rows on the second grid axis", "launch-refused"),
     ("total", "empty", "uninitialized"),
     ("total", "plain add", "race"),
@@ -66,7 +73,7 @@ def run(name, device, **bug):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [name for name in KERNELS if name != "last_block"])
+@pytest.mark.parametrize("name", [name for name in KERNELS if name not in ("last_block", "batched")])
 def test_a_correct_kernel_passes(name, device):
     result = run(name, device)
     assert result.passed, (result.reason, result.findings)

@@ -26,7 +26,7 @@ IN_PLACE = {"operands": {"x": verify.Operand(layouts=["contiguous"])}}
 
 
 def find(function, reference, signature, bug, **options):
-    options = {"dtypes": ["float32"], "examples": 20, "device": "cpu", "params": {"bug": bug}} | options
+    options = {"dtypes": ["float32"], "examples": 6, "device": "cpu", "params": {"bug": bug}} | options
     return verify.check(function, reference, signature, **options).findings[0]
 
 

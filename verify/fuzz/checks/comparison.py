@@ -1,5 +1,6 @@
 """One run's results against the reference's: structure, values, gradients, and what the run left in memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,7 +27,6 @@ class Rejected(Exception):
 class Verdicts:
     problems: list[Problem] = field(default_factory=list)
     judgements: list[Judgement] = field(default_factory=list)  # of the outputs, not the gradients
-    notes: list[str] = field(default_factory=list)
     gradients: bool = False  # they were judged
 
 
@@ -131,68 +131,68 @@ class Comparison:
             return
         tf32 = any(launch.tf32_line for launch in outcome.launches)
         how: dict[str, Any] = {"tf32": tf32, "tolerance": self.contract.tolerance, "mpmath": self.mpmath}
-        judged = {
-            output_name(at, len(outcome.outputs)): oracle.judge(_as_tensor(output), at, **how)
-            for at, output in enumerate(outcome.outputs)
-            if output is not None
-        }
-        positions = {name: position for position, name in enumerate(self.case.arguments)}
-        for name, contents in outcome.after_forward.items():
-            returned = any(_same(contents, output) for output in outcome.outputs)
-            if positions[name] in oracle.mutated:
-                judgement = oracle.judge_input(contents, positions[name], **how)
-                if not (returned and any(other.verdict != "pass" for other in judged.values())):
-                    judged[f"{name}, after the call"] = judgement
+        judged = self._forward(oracle, outcome, how)
         verdicts.judgements = list(judged.values())
-        verdicts.problems += [
-            _problem(name, judgement) for name, judgement in judged.items() if judgement.verdict != "pass"
-        ]
-        if oracle.gradients and not any(
-            problem.severity == FAIL and problem.kind not in self.contract.waive for problem in verdicts.problems
-        ):
+        verdicts.problems += [_problem(name, each) for name, each in judged.items() if each.verdict != "pass"]
+        failures = {problem.kind for problem in verdicts.problems if problem.severity == FAIL}
+        if oracle.gradients and failures <= self.contract.waive.keys():  # a wrong result spoils its gradients too
             verdicts.gradients = True
-            for name, gradient in outcome.gradients.items():
-                got = torch.zeros_like(self.case.arguments[name].data) if gradient is None else gradient
-                judgement = oracle.judge_gradient(got, positions[name], **how)
-                if judgement.verdict != "pass":
-                    verdicts.problems.append(self._gradient_problem(name, judgement, outcome))
+            verdicts.problems += self._backward(oracle, outcome, how)
 
     def _recorded(self, outcome: Outcome, verdicts: Verdicts) -> Oracle:
         if self._oracle is None:
             assert self.contract.reference is not None
             given = (results_of(self.contract.reference, self.domain), self.case.tensors, self.case.params)
-            wrt = [position for position, name in enumerate(self.case.arguments) if name in outcome.gradients]
             with for_reference():
                 try:
-                    self._oracle = Oracle(*given, outcome.incoming or None, wrt)
+                    self._oracle = Oracle(
+                        *given, outcome.incoming or None, list(map(self._position, outcome.gradients))
+                    )
                 except Exception as error:
                     self._oracle = Oracle(*given)
-                    message = (
-                        f"torch cannot differentiate the reference ({summary(error)}); gradients=False leaves them out"
-                    )
-                    severity = (
-                        UNCHECKED
-                        if outcome.custom_backward and self.case.ordinary and min(self.case.sizes.values(), default=1)
-                        else WARN
-                    )
-                    verdicts.problems.append(Problem("gradient", severity, message))
+                    matters = outcome.custom_backward and self.case.ordinary and 0 not in self.case.sizes.values()
+                    message = f"torch cannot differentiate the reference ({summary(error)}); see gradients=False"
+                    verdicts.problems.append(Problem("gradient", UNCHECKED if matters else WARN, message))
         return self._oracle
 
-    def _gradient_problem(self, name: str, judgement: Judgement, outcome: Outcome) -> Problem:
-        problem = replace(_problem(f"the gradient of {name}", judgement), kind="gradient")
-        if outcome.gradients[name] is None:
-            hint = "if that is meant, declare the operand with grad=False"
-            problem = replace(problem, message=f"{name} gets no gradient, but torch's is not zero; {hint}")
-        excuses = {
-            "no autograd.Function tells autograd what the Triton kernel does": not outcome.custom_backward,
-            "at ties and exact zeros a gradient is a matter of convention": not self.case.smooth
-            and judgement.kind == "inaccurate",
-            "torch's own gradient is not finite": not abs(judgement.exact or 0) < float("inf"),
+    def _position(self, name: str) -> int:
+        return list(self.case.arguments).index(name)
+
+    def _forward(self, oracle: Oracle, outcome: Outcome, how: dict[str, Any]) -> dict[str, Judgement]:
+        judged = {
+            output_name(at, len(outcome.outputs)): oracle.judge(_as_tensor(output), at, **how)
+            for at, output in enumerate(outcome.outputs)
+            if output is not None
         }
-        excuse = next((text for text, applies in excuses.items() if applies), None)
-        if excuse is None or problem.severity == WARN:
-            return problem
-        return replace(problem, severity=WARN, message=f"{problem.message}; only a warning, because {excuse}")
+        already_wrong = any(judgement.verdict != "pass" for judgement in judged.values())
+        for name, contents in outcome.after_forward.items():
+            reported = already_wrong and any(_same(contents, output) for output in outcome.outputs)
+            if self._position(name) in oracle.mutated and not reported:
+                judged[f"{name}, after the call"] = oracle.judge_input(contents, self._position(name), **how)
+        return judged
+
+    def _backward(self, oracle: Oracle, outcome: Outcome, how: dict[str, Any]) -> Iterator[Problem]:
+        for name, gradient in outcome.gradients.items():
+            got = torch.zeros_like(self.case.arguments[name].data) if gradient is None else gradient
+            judgement = oracle.judge_gradient(got, self._position(name), **how)
+            if judgement.verdict == "pass":
+                continue
+            problem = replace(_problem(f"the gradient of {name}", judgement), kind="gradient")
+            if gradient is None:
+                hint = "if that is meant, declare the operand with grad=False"
+                problem = replace(problem, message=f"{name} gets no gradient, but torch's is not zero; {hint}")
+            if problem.severity != WARN and (excuse := self._excuse(judgement, outcome)):
+                problem = replace(
+                    problem, severity=WARN, message=f"{problem.message}; only a warning, because {excuse}"
+                )
+            yield problem
+
+    def _excuse(self, gradient: Judgement, outcome: Outcome) -> str | None:
+        if not outcome.custom_backward:
+            return "no autograd.Function tells autograd what the Triton kernel does"
+        if not self.case.smooth and gradient.kind == "inaccurate":
+            return "at ties and exact zeros a gradient is a matter of convention"
+        return None if math.isfinite(gradient.exact or 0) else "torch's own gradient is not finite"
 
 
 def side_effects(case: Case, outcome: Outcome) -> Iterator[Problem]:

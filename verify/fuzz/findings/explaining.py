@@ -97,9 +97,8 @@ class Explainer:
         common = math.gcd(*self.traits.sizes_of(name), _BLOCKS[-1])
         if common >= 8 and all(self._passes(self._sized(**{name: size + more})) for more in (1, common // 2)):
             yield f"{name} is a multiple of {common:,}"
-        if max(_SMALLEST_THRESHOLD, common + 1) <= size == min(self.traits.sizes_of(name)) and self._passes(
-            self._sized(**{name: size - 1})
-        ):
+        least = size == min(self.traits.sizes_of(name)) and size >= max(_SMALLEST_THRESHOLD, common + 1)
+        if least and self._passes(self._sized(**{name: size - 1})):
             yield f"{name} is above {size - 1:,}"
         for block in _BLOCKS:
             if any(failing % block == 0 for failing in self.traits.sizes_of(name)):
@@ -121,7 +120,8 @@ class Explainer:
             if any(sizes.get(first) == sizes.get(second) for sizes in map(dict, self.traits.sizes)):
                 continue
             larger = max(self.case.sizes[first], self.case.sizes[second], 2)
-            self.fails(self._sized(**{first: self.case.sizes[second], second: self.case.sizes[first]}) or self.case)
+            swapped = self._sized(**{first: self.case.sizes[second], second: self.case.sizes[first]})
+            self._passes(swapped)  # if it fails too, the traits then hold both orders
             if all(self._passes(self._sized(**dict.fromkeys((first, second), size))) for size in (larger, larger + 1)):
                 orders = {dict(sizes).get(first, 0) > dict(sizes).get(second, 0) for sizes in self.traits.sizes}
                 relation = "differs from" if len(orders) > 1 else "is above" if True in orders else "is below"

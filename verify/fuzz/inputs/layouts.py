@@ -3,6 +3,7 @@
 `variant` picks among the forms of a layout, such as which axis is expanded.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,9 +38,9 @@ def _transposed(shape: Shape, variant: int) -> Placement:
 
 
 def _sliced(shape: Shape, variant: int) -> Placement:
-    """`x[:m, :n]` of a larger tensor. Rows that were aligned stay so in every other variant."""
-    margin = 3 if variant % 2 else 16
-    return _packed([*(size + 1 for size in shape[:-1]), *(size + margin for size in shape[-1:])]), 0
+    """`x[..., :n]` of a larger tensor, or a slice of every axis. In every other variant aligned rows stay so."""
+    margin, outer_margin = (3 if variant % 2 else 16), variant // 2 % 2
+    return _packed([*(size + outer_margin for size in shape[:-1]), *(size + margin for size in shape[-1:])]), 0
 
 
 def _stepped(shape: Shape, variant: int) -> Placement:
@@ -58,14 +59,27 @@ def _expanded(shape: Shape, variant: int) -> Placement:
     return [0 if repeat else stride for stride, repeat in zip(strides, repeats, strict=True)], 0
 
 
-def _far(shape: Shape, axis: int) -> Placement:
-    """Each stride fits int32, but the offset of the last index along `axis` does not."""
-    if not shape or shape[axis] < 3:
+def _far_stride(steps: int) -> int:
+    """The least aligned stride with which this many steps overflow int32."""
+    return (_INT32_SPAN // steps // 16 + 1) * 16
+
+
+def _far_rows(shape: Shape, variant: int) -> Placement:
+    """Rows so far apart that the last one's offset overflows. As in a real tensor, the leading axes still merge."""
+    if len(shape) < 2:
+        return _far_columns(shape, variant)
+    rows = math.prod(shape[:-1])
+    if rows < 3:
         return _packed(shape), 0
-    axis %= len(shape)
-    strides = _packed(shape, [axis, *(other for other in range(len(shape)) if other != axis)])
-    strides[axis] = max(strides[axis], (_INT32_SPAN // (shape[axis] - 1) // 16 + 1) * 16)
-    return strides, 0
+    steps = rows - (rows // shape[0] if shape[0] > 2 else 1)  # if it can, the first axis overflows on its own too
+    return _packed([*shape[:-1], max(_far_stride(steps), shape[-1])]), 0
+
+
+def _far_columns(shape: Shape, variant: int) -> Placement:
+    """The transpose of a huge matrix, or one column of it."""
+    if not shape or shape[-1] < 3:
+        return _packed(shape), 0
+    return [*_packed(shape[:-1]), max(_far_stride(shape[-1] - 1), math.prod(shape[:-1]))], 0
 
 
 _PLACEMENTS: dict[str, Callable[[Shape, int], Placement]] = {
@@ -75,8 +89,8 @@ _PLACEMENTS: dict[str, Callable[[Shape, int], Placement]] = {
     "stepped": _stepped,
     EXPANDED: _expanded,
     "offset": lambda shape, _: (_packed(shape), 1),
-    FAR_ROWS: lambda shape, _: _far(shape, 0),
-    FAR_COLUMNS: lambda shape, _: _far(shape, -1),
+    FAR_ROWS: _far_rows,
+    FAR_COLUMNS: _far_columns,
 }
 FAR = (FAR_ROWS, FAR_COLUMNS)
 LAYOUTS = tuple(name for name in _PLACEMENTS if name not in FAR)

@@ -30,6 +30,7 @@ class ShapeClass:
     focus: st.SearchStrategy[int]
     others: st.SearchStrategy[int] = _FEW
     elements: int = _USUAL_ELEMENTS
+    batch: st.SearchStrategy[int] | None = None  # for axes before the last two; by default fewer than `others`
 
 
 def _is_prime(size: int) -> bool:
@@ -44,6 +45,7 @@ def _primes_below(limit: int) -> list[int]:
 PRIMES = {f"prime below {limit}": limit for limit in (16, 32, 128, 512, 1024, 8192)}
 SHAPES = {
     "short": ShapeClass(st.integers(33, 63)),
+    "three or more": ShapeClass(st.integers(33, 63), batch=_THREE),  # with two, a stride would overflow, not an offset
     "empty": ShapeClass(st.just(0)),
     "one": ShapeClass(st.just(1)),
     "ones": ShapeClass(st.just(1), st.just(1)),
@@ -167,7 +169,7 @@ def draw_sizes(draw: Draw, domain: Domain, shape: str, focus: str | None, rank: 
         dim = domain.dims.get(name, Dim())
         size = draw(kind.focus if name == focus else kind.others)
         if name != focus and name in outer and size > 2:  # leave the budget to the axes that kernels tile
-            size = draw(_BATCH if kind.others is _FEW else _SMALL_BATCH)
+            size = draw(kind.batch if kind.batch is not None else _BATCH if kind.others is _FEW else _SMALL_BATCH)
         if dim.among is not None and name != focus and size > 2:
             size = pick(draw, dim.among)
         elif isinstance(dim.min, int) and 2 < size < dim.min:
