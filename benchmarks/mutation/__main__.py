@@ -24,7 +24,7 @@ def run(count: int, seed: int, log: Path | None) -> list[Fate]:
     saved = {fate.key: fate for fate in (Fate(**json.loads(line)) for line in lines)}
     fates: list[Fate] = []
     for mutant in shuffled_mutants(seed):
-        if sum(bool(fate.kernel) for fate in fates) == count:
+        if sum(fate.behaviour in (CHANGED, NO_DIFFERENCE) for fate in fates) == count:
             break
         try:
             fates.append(fate := saved.get(mutant.key) or try_mutant(mutant))
@@ -56,8 +56,8 @@ def _row(label: str, fates: list[Fate]) -> str:
 
 def report(fates: list[Fate]) -> bool:
     """Prints the results as Markdown, and says whether the target is met."""
-    groups = {name: [fate for fate in fates if fate.behaviour == name] for name in (CHANGED, NO_DIFFERENCE)}
-    changed, tally = groups[CHANGED], Counter(fate.behaviour for fate in fates)
+    changed = [fate for fate in fates if fate.behaviour == CHANGED]
+    tally = Counter(fate.behaviour for fate in fates)
     print("; ".join(f"{name}: {tally[name]}" for name in (CHANGED, NO_DIFFERENCE, SAME_CODE, INVALID)), end="\n\n")
     print("| Change | Mutants | Fuzzer fails | or warns | `assert_close` fails | or the device faults |")
     print("|---|---|---|---|---|---|")
@@ -67,8 +67,7 @@ def report(fates: list[Fate]) -> bool:
     lists = {
         "Survivors": [fate for fate in changed if fate.fuzzer == "missed"],
         "Only warned of": [fate for fate in changed if fate.fuzzer == "warned"],
-        "Not counted: only the fuzzer saw a change": [f for f in groups[NO_DIFFERENCE] if f.fuzzer != "missed"],
-        "Not counted: nothing saw a change": [fate for fate in groups[NO_DIFFERENCE] if fate.fuzzer == "missed"],
+        "Not counted, since no input showed a difference": [fate for fate in fates if fate.behaviour == NO_DIFFERENCE],
     }
     for title, listed in lists.items():
         print(f"\n{title} ({len(listed)})")

@@ -16,7 +16,6 @@ from verify.fuzz.contract import DEFAULT_EXAMPLES, Contract
 from verify.results.kernels import KernelResult
 
 CHANGED, NO_DIFFERENCE, SAME_CODE, INVALID = "changed", "no difference", "same PTX", "does not compile"
-FEW_EXAMPLES = 16
 TOLERANCES = [None, 1e-4, 1e-3, 1e-2]  # as in practice, `assert_close` gets the first that the original passes
 
 
@@ -60,8 +59,8 @@ class Original:
 
     def warnings(self, examples: int) -> set[str]:
         """Of the fuzzer on at least that many examples."""
-        if self._fuzzed is None or self._fuzzed.examples < min(examples, DEFAULT_EXAMPLES):
-            self._fuzzed = _fuzz(self.contract, None if examples > FEW_EXAMPLES else FEW_EXAMPLES)
+        if self._fuzzed is None or self._fuzzed.examples < examples:
+            self._fuzzed = _fuzz(self.contract, examples if examples < DEFAULT_EXAMPLES else None)
         if self._fuzzed.verdict == "fail":
             raise OriginalFails(f"{self.contract.name} itself fails: {self._fuzzed.findings[0].message}")
         return {finding.kind for finding in self._fuzzed.findings}
@@ -115,9 +114,10 @@ def try_mutant(mutant: Mutant) -> Fate:
             original = _original(contract.name)
             with applied(mutant, contract) as mutated:
                 fate.behaviour, fate.witness = _compare(original, mutated)
-                if fate.behaviour in (CHANGED, NO_DIFFERENCE):
+                if fate.behaviour == CHANGED:
                     _test(fate, original, mutated)
             if fate.behaviour != SAME_CODE:
+                fate.kernel = contract.name
                 break
     return fate
 
@@ -125,8 +125,8 @@ def try_mutant(mutant: Mutant) -> Fate:
 def _test(fate: Fate, original: Original, mutated: Contract) -> None:
     result = _fuzz(mutated)
     failures = [finding.kind for finding in result.findings if finding.severity == "fail"]
-    new_warnings = {finding.kind for finding in result.findings} - original.warnings(result.examples)
-    kinds = failures or sorted(new_warnings)
-    fate.kernel, fate.examples, fate.finding = mutated.name, result.examples, ", ".join(dict.fromkeys(kinds))
+    usual = original.warnings(result.examples) if result.findings else set()  # this also shows a failure to be new
+    kinds = failures or sorted({finding.kind for finding in result.findings} - usual)
+    fate.examples, fate.finding = result.examples, ", ".join(dict.fromkeys(kinds))
     fate.fuzzer = "failed" if failures else "warned" if kinds else "missed"
     fate.assert_close = _assert_close(mutated, original.grad, original.tolerance)

@@ -40,7 +40,7 @@ def test_a_sample_holds_distinct_programs_of_every_sort():
     [
         ("y = tl.load(y_ptr + at * x_stride, mask=mask)", CHANGED, "failed", "missed"),
         ("mask = at <= n", CHANGED, "failed", "faulted"),
-        ("a_wins = tl.where(tied, a_at <= b_at, (a > b) | a_nan)", NO_DIFFERENCE, "missed", "missed"),
+        ("a_wins = tl.where(tied, a_at <= b_at, (a > b) | a_nan)", NO_DIFFERENCE, "", ""),
     ],
 )
 def test_fates(line, behaviour, fuzzer, assert_close):
