@@ -21,7 +21,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = {"triton-verify": ["-m", "verify"], "pytest": ["-m", "pytest", "-p", "verify.pytest_plugin"], "python": []}
-NUMBER = r"-?(?:0x[0-9a-f.]+p[-+]?\d+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|\d[\d,]*(?:\.\d+)*(?:e[-+]?\d+)?)"
+NUMBER = r"(?:(?<!\w)-)?(?:0x[0-9a-f.]+p[-+]?\d+|\b(?=[a-f]*\d)[0-9a-f]{6,}\b|\d+(?:,\d{3})*(?:\.\d+)*(?:e[-+]?\d+)?)"
 
 # Runs a page's steps in one process. Python blocks go through files, since Triton reads a kernel's source.
 DRIVER = """
@@ -119,3 +119,7 @@ def test_a_wrong_example_is_caught(text, workspace):
     Path("page.md").write_text(text)
     with pytest.raises(AssertionError):
         run_page(Path("page.md"))
+
+
+def test_any_number_stands_for_another():
+    assert shows("exact -0.2, 1,024 off, at 0x1.8p-3 in total-134a60/f", "exact 2, 7 off, at 1e-3 in total-...")

@@ -174,7 +174,7 @@ def finding_level(finding: Finding) -> str:
 
 def finding_details(finding: Finding) -> tuple[tuple[str, str], ...]:
     return _present(
-        ("when", finding.condition),
+        ("only when", finding.condition.removeprefix("only when ")),
         ("at", "" if finding.location in finding.message else finding.location),
         ("example", finding.example),
         ("waived", finding.waived),
