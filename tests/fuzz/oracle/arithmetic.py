@@ -23,7 +23,8 @@ def sigmoid(x):
 
 def running_sum(x):
     """Strictly left to right in float32. torch's own cumsum works in float64 on a CPU."""
-    return torch.from_numpy(np.cumsum(x.numpy(), -1, dtype=np.float32))
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.cumsum(x.numpy(), -1, dtype=np.float32))
 
 
 def serial_sum(x):

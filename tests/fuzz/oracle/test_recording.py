@@ -126,6 +126,11 @@ def test_inputs_are_left_alone_and_writes_to_them_are_judged():
     assert oracle.judge_input(x, 0).verdict == "fail"
 
 
+def test_tuples_stay_tuples():
+    x = randn(3, 3)
+    assert Oracle(lambda x, at, also: x[at] + x[also] + x[0, 0], [x, (1, 2)], {"also": (2, 1)}).outputs[0].shape == ()
+
+
 def test_bits_can_be_read_and_written():
     def clear_sign(x):
         y = x.clone()

@@ -147,6 +147,11 @@ def test_a_result_that_overflows_must_be_infinite():
     assert [verdict(torch.tensor([y]), torch.exp, x) for y in (INF, NAN, 0.0)] == ["pass", "warn", "fail"]
 
 
+def test_nan_to_num_uses_the_limits_of_the_references_dtype():
+    x = torch.tensor([-INF])
+    assert verdict(torch.tensor([-3.4028233e38 / 8]), lambda x: x.nan_to_num() / 8, x) == "pass"
+
+
 def test_an_error_that_is_small_for_its_row_warns():
     x = torch.tensor([1e-4, 100.0])
     assert verdict(x * 2 + 1e-6, lambda x: x * 2, x) == "warn"
@@ -156,7 +161,7 @@ def test_an_error_that_is_small_for_its_row_warns():
 def test_the_short_formula_for_tanh_warns_but_not_that_for_expm1():
     x = randn(20) * 1e-6
     assert verdict(2 * (2 * x).sigmoid() - 1, torch.tanh, x) == "warn"
-    assert verdict(torch.where(x > 0, x, x.exp() - 1), F.elu, x) == "warn"
+    assert verdict(torch.where(x > 0, x, x.exp() - 1), F.elu, x) == "fail"
     assert verdict(x.exp() - 1, torch.expm1, x) == "fail"
 
 

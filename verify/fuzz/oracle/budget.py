@@ -42,9 +42,13 @@ class Budget:
         self._centre = truth
         self._tolerance = tolerance
         self._exact = plan.is_exact and tolerance is None
-        # A whole step of fp8 is a large part of the value. A fused loss stores its gradient in half during the
-        # forward pass, and rounds it again when it is scaled by the incoming gradient.
-        self._steps = 0.5 if is_fp8(dtype) else 2.0 if plan.backward and dtype in HALVES else 1.0
+        self._steps = 0.5 if is_fp8(dtype) else 1.0  # a whole step of fp8 is a large part of the value
+        self._underflow = self.precision.tiny
+        if plan.incoming and dtype in HALVES:
+            # A fused loss stores its gradient in half during the forward pass, and scales it by the incoming one later.
+            scale = max((finite(grad.abs()).max().item() for grad in plan.incoming if grad.numel()), default=0.0)
+            self._steps = 1.5
+            self._underflow += scale * torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps / 2
         self.fit(truth)
 
     def fit(self, truth: Tensor) -> None:
@@ -57,7 +61,7 @@ class Budget:
         elif self._tolerance is not None:
             self._fixed = self.spacing * self._tolerance.bound
         else:
-            self._fixed = (self.spacing * self._steps).add_(self.precision.tiny)
+            self._fixed = (self.spacing * self._steps).add_(self._underflow)
 
     def demand_nearest(self) -> None:
         self._steps = 0.5

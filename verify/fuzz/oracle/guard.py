@@ -28,7 +28,7 @@ class _Guard(TorchFunctionMode):
             return _on_cpu(args[0])
         if name in _EXITS and not self._is_exact_list(name, args[0]):
             self._recorder.escape(f"the reference leaves torch through {_EXITS[name]}")
-        args = substitute(args, Tensor, _on_cpu) if name == "to" or torch.cuda.is_initialized() else args
+        args = substitute(args, Tensor, _on_cpu)
         if name == "to":
             args = ["cpu" if isinstance(arg, str | torch.device) or type(arg) is int else arg for arg in args]
         kwargs = {key: _on_cpu(value) if isinstance(value, Tensor) else value for key, value in (kwargs or {}).items()}

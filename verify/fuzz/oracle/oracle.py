@@ -39,6 +39,7 @@ class Oracle:
         params = dict(zip(params or {}, substitute((params or {}).values(), Tensor, self._copy_in), strict=True))
         leaves = {position: self._inputs[position].requires_grad_() for position in wrt}
         incoming = substitute(grad_outputs or [], Tensor, self._copy_in)
+        recorder.tape.incoming = [grad for grad in incoming if grad is not None]
         with torch.set_grad_enabled(bool(leaves)), recording(recorder):
             for position, leaf in leaves.items():
                 self._inputs[position] = leaf.clone()  # autograd forbids writing to a leaf

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntFlag, auto
 
 import torch
+from torch import Tensor
 
 from verify.fuzz.oracle.dtypes import DOUBLE, HALVES, SINGLE, Precision, holds, is_double, is_float, is_fp8
 from verify.fuzz.oracle.rules import EXACT_KINDS, POINTWISE_KINDS, Kind
@@ -50,7 +51,7 @@ class Plan:
     half: torch.dtype | None  # the coarsest half dtype among the inputs
     fp8_inputs: bool
     tf32: bool
-    backward: bool
+    incoming: list[Tensor]  # the incoming gradients, if the result is a gradient
     doubt: str | None  # why a mismatch would prove nothing
 
     @property
@@ -131,9 +132,10 @@ def make_plan(tape: Tape, result: Ref, dtype: torch.dtype, backward: bool, tf32:
 
     unruled = next((f"aten.{node.step.name} has no rule" for node in nodes if node.step.kind is Kind.OPAQUE), None)
     doubt = tape.escapes.get(False) or (backward and tape.escapes.get(True)) or unruled
+    incoming = tape.incoming if backward else []
     inputs = [slot for slot in tape.inputs if slot in uses]
     return Plan(
-        result, nodes, inputs, DOUBLE if double else SINGLE, half, any(map(is_fp8, floats)), tf32, backward, doubt
+        result, nodes, inputs, DOUBLE if double else SINGLE, half, any(map(is_fp8, floats)), tf32, incoming, doubt
     )
 
 
@@ -180,16 +182,11 @@ def _saved_results(tape: Tape) -> dict[Slot, torch.dtype]:
 
 
 def _mark_cancelling(nodes: list[Node]) -> None:
-    """Marks tanh, sigmoid, and the expm1 and log1p that the reference's author did not ask for by name."""
-    exponentials = set()
+    """Marks tanh and softplus, whose customary formulas cancel where the result is tiny."""
+    exponentials = {ref.slot for node in nodes if node.step.name == "exp" for ref in node.step.writes if ref}
     for node in nodes:
         step = node.step
-        if step.name == "exp" and step.writes[0] is not None:
-            exponentials.add(step.writes[0].slot)
-        elif step.name in ("expm1", "log1p"):
-            node.cancels = bool(step.inside) or (step.name == "log1p" and step.reads[0].slot in exponentials)
-        else:
-            node.cancels = step.name in ("tanh", "sigmoid")
+        node.cancels = step.name == "tanh" or (step.name == "log1p" and step.reads[0].slot in exponentials)
 
 
 def _mark_shortcuts(nodes: list[Node]) -> None:

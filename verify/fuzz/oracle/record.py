@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -188,7 +189,9 @@ class Recorder(TorchDispatchMode):
         options = dict(zip(kwargs, values[len(args) :], strict=True))
         inside = self._composites[0] if self._composites else ""
         step = Step(op, schema.name, kind, values[: len(args)], options, reads, writes, inside, self.backward)
-        if float in map(type, args):
+        if step.name == "nan_to_num" and step.dtype.is_floating_point:
+            _spell_out_limits(step)
+        if float in map(type, step.args):
             _round_scalars(step)
         self.tape.steps.append(step)
 
@@ -239,6 +242,13 @@ def _is_exact_factory(name: str, args: Args, result: Tensor) -> bool:
     if name == "arange":
         return all(float(each).is_integer() for each in args) and result.dtype not in HALVES
     return not (name == "fill" and isinstance(args[1], Tensor))
+
+
+def _spell_out_limits(step: Step) -> None:
+    """By default `nan_to_num` replaces infinities by the limits of the dtype, which a replay does not have."""
+    largest = torch.finfo(step.dtype).max
+    given = zip_longest(step.args[1:], (0.0, largest, -largest))
+    step.args[1:] = [default if value is None else value for value, default in given]
 
 
 def _round_scalars(step: Step) -> None:

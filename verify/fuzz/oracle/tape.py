@@ -80,15 +80,20 @@ class Tape:
     steps: list[Step] = field(default_factory=list)
     inputs: list[Slot] = field(default_factory=list)
     results: list[Ref] = field(default_factory=list)  # of the forward pass
+    incoming: list[Tensor] = field(default_factory=list)  # the gradients that the backward pass starts from
     escapes: dict[bool, str] = field(default_factory=dict)  # what the tape misses, by whether in the backward pass
 
 
 def substitute(args: Iterable[Any], kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> list[Any]:
-    """An op's arguments, with `change` applied to those of type `kind`, also inside lists."""
-    return [
-        change(arg) if isinstance(arg, kind) else substitute(arg, kind, change) if type(arg) in (list, tuple) else arg
-        for arg in args
-    ]
+    """An op's arguments, with `change` applied to those of type `kind`, also inside lists and tuples."""
+    changed = []
+    for arg in args:
+        if isinstance(arg, kind):
+            arg = change(arg)
+        elif type(arg) in (list, tuple):
+            arg = type(arg)(substitute(arg, kind, change))  # x[0, 0] is not x[[0, 0]]
+        changed.append(arg)
+    return changed
 
 
 def as_list(result: Any) -> list[Any]:

@@ -106,8 +106,17 @@ def _bag_of(index: Tensor, offsets: Tensor) -> Tensor:
     return torch.bucketize(torch.arange(len(index)), offsets.long(), right=True) - 1
 
 
-def _embedding_bag(table: Tensor, index: Tensor, offsets: Tensor, *options: Any) -> Any:
-    _, mode, _, weights, ends_with_total, padding = (*options, *(False, 0, False, None, False, -1)[len(options) :])
+def _embedding_bag(
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Maybe = None,
+    ends_with_total: bool = False,
+    padding: int = -1,
+) -> Any:
     bags, bag, kept = len(offsets) - ends_with_total, _bag_of(index, offsets), index != padding
     rows = table[index.long()] if weights is None else table[index.long()] * weights[:, None]
     kept &= bag < bags
@@ -117,7 +126,8 @@ def _embedding_bag(table: Tensor, index: Tensor, offsets: Tensor, *options: Any)
 
 
 def _embedding_bag_backward(grad: Tensor, index: Tensor, offsets: Tensor, *saved: Any) -> Tensor:
-    _, sizes, winners, rows, by_frequency, mode, _, weights, padding = (*saved, -1)[:9]
+    _, sizes, winners, rows, by_frequency, mode, _, weights = saved[:8]
+    padding = saved[8] if len(saved) > 8 else -1
     if _BAG_MODES[mode] == "amax":
         empty = sizes[: len(grad), None] == 0
         return grad.new_zeros(rows, grad.shape[1]).scatter_add(

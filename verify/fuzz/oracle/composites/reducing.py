@@ -92,11 +92,11 @@ def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    if reduce not in ("sum", "mean"):
+    if reduce not in ("add", "sum", "mean"):
         raise ValueError(f"no rule for {reduce}")
     hits = torch.zeros_like(x, dtype=torch.int64).scatter_add(dim, index, torch.ones_like(index))
     total = (x if include_self else x.masked_fill(hits > 0, 0)).scatter_add(dim, index, source)
-    return total if reduce == "sum" else total / (hits + include_self).clamp(min=1)
+    return total / (hits + include_self).clamp(min=1) if reduce == "mean" else total
 
 
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -158,7 +158,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "addbmm": lambda bias, a, b, **factors: _add_product(bias, (a @ b).sum(0), **factors),
     "_scaled_mm": _scaled_mm,
     "index_add": lambda x, dim, index, source, alpha: x.index_add(dim, index, source * alpha),
-    "scatter": lambda *args, reduce: _scatter_reduce(*args, reduce={"add": "sum"}.get(reduce, reduce)),
+    "scatter": _scatter_reduce,
     "scatter_reduce": _scatter_reduce,
     "index_reduce": _index_reduce,
     "bincount": _bincount,
