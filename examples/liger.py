@@ -43,7 +43,7 @@ def layer_norm(x, weight, bias):
 @verify.kernel(
     reference=lambda x, weight, bias, groups: F.group_norm(x, groups, weight, bias),
     signature="m g*c n, g*c, g*c -> m g*c n",
-    dims={"m": Dim(min=1), "g": Dim(min=1, max=32), "c": Dim(min=1, max=16), "n": Dim(min=2)},
+    dims={"m": Dim(min=1), "g": Dim(min=1, max=32), "c": Dim(min=1, max=8), "n": Dim(min=2, max=512)},
     params={"groups": verify.Depends(lambda g: g)},
 )
 def group_norm(x, weight, bias, *, groups):

@@ -67,10 +67,31 @@ def group_norm_of_values_around_3000():
     return compare_errors(liger_group_norm(*inputs), torch_group_norm(*inputs), exact, 100)
 
 
+def group_norm_half_gradient(position):
+    inputs = randn(4, 8, 2, dtype=torch.half) + 100, randn(8, dtype=torch.half), randn(8, dtype=torch.half)
+    leaves = [x.double().requires_grad_() for x in inputs]
+    incoming = randn(4, 8, 2, dtype=torch.half, seed=9).double()
+    exact = torch.autograd.grad(torch_group_norm(*leaves), leaves, incoming)[position]
+    torchs = gradients(lambda *inputs: torch_group_norm(*(x.float() for x in inputs)), *inputs)[position]
+    return compare_errors(gradients(liger_group_norm, *inputs)[position], torchs, exact, 3)
+
+
+def group_norm_input_gradient_in_float16():
+    return group_norm_half_gradient(0)
+
+
+def group_norm_weight_gradient_in_float16():
+    return group_norm_half_gradient(1)
+
+
 def group_norm_bias_gradient_in_float16():
-    inputs = randn(1, 16, 64, dtype=torch.half), randn(16, dtype=torch.half), randn(16, dtype=torch.half)
-    exact = randn(1, 16, 64, dtype=torch.half, seed=9).double().sum((0, 2))
-    return compare_errors(gradients(liger_group_norm, *inputs)[2], gradients(torch_group_norm, *inputs)[2], exact, 3)
+    return group_norm_half_gradient(2)
+
+
+def group_norm_with_a_negative_variance():
+    inputs = randn(64, 2, 8) + 10_000, randn(2), randn(2)
+    ours, torchs = (f(*inputs).isnan().sum().item() for f in (liger_group_norm, torch_group_norm))
+    return f"{ours} NaN", f"{torchs} NaN", ours > torchs
 
 
 def kl_div_with_a_target_below_eps():
@@ -82,6 +103,22 @@ def kl_div_with_a_target_below_eps():
 def sparsemax_of_a_row_with_nan():
     total = liger.liger_sparsemax(torch.tensor([[1.0, torch.nan, 0.5]], device="cuda")).sum()
     return f"row sum {total.item()}", "row sum nan", not total.isnan().item()
+
+
+def sparsemax_of_a_row_of_minus_infinity():
+    total = liger.liger_sparsemax(torch.full((1, 3), -torch.inf, device="cuda")).sum().item()
+    return f"row sum {total}", "row sum nan", total == 0
+
+
+def softmax_gradient_that_cancels_in_bfloat16():
+    """Where the incoming gradient is zero, the result shows the error of the row's sum of products."""
+    x = torch.zeros(1, 70_000, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    incoming = randn(1, 70_000, dtype=torch.bfloat16)
+    incoming[0, 1] = 0
+    y = liger.liger_softmax(x)
+    exact = -y[0, 1].double() * (y.double() * incoming.double()).sum()
+    ours, torchs = (torch.autograd.grad(each, x, incoming)[0][0, 1] for each in (y, x.softmax(-1)))
+    return compare_errors(ours, torchs, exact.detach(), 2)
 
 
 def rope_overwrites_its_incoming_gradient():
@@ -97,9 +134,14 @@ FINDINGS = [
     fused_linear_cross_entropy_with_every_label_ignored,
     fused_linear_cross_entropy_gradient_beside_infinity,
     group_norm_of_values_around_3000,
+    group_norm_with_a_negative_variance,
+    group_norm_input_gradient_in_float16,
+    group_norm_weight_gradient_in_float16,
     group_norm_bias_gradient_in_float16,
     kl_div_with_a_target_below_eps,
     sparsemax_of_a_row_with_nan,
+    sparsemax_of_a_row_of_minus_infinity,
+    softmax_gradient_that_cancels_in_bfloat16,
     rope_overwrites_its_incoming_gradient,
 ]
 
