@@ -37,10 +37,10 @@ USER_FILE = """
         tl.store(target, tl.load(source))
 
     def mp_gelu(x): return x * mpmath.ncdf(x)
-    def mp_square(x): return mpmath.fmul(x, x)
     def torch_gelu(x): return x * torch.special.ndtr(x)
     def torch_softplus(x): return torch.logaddexp(x, torch.zeros_like(x))
     def either_square(x): return x * x
+    def half_square(x): return x / (x >= 0) * x if isinstance(x, mpmath.mpf) else None
     def first(x, y): return x
     def python_sine(x): return math.sin(x)
 """
@@ -79,9 +79,15 @@ def test_a_users_function_is_measured_against_mpmath_or_torch(reference, confirm
     assert result.max_ulp > 1000 and -6 < float.fromhex(result.worst_input[0]) < -4  # 1 + erf cancels there
 
 
-@pytest.mark.parametrize(("reference", "dtype"), [("either_square", "float32"), ("either_square", "bfloat16")])
-def test_a_users_bound_gives_a_verdict(reference, dtype):
-    result = own("square", reference, dtypes=[dtype], max_ulp=0)
+def test_inputs_that_the_reference_refuses_are_counted():
+    result = own("square", "half_square", dtypes=["float16"])
+    assert result.inputs == 0x7C01
+    assert f"{2**16 - 0x7C01:,} inputs are unchecked" in result.message
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_users_bound_gives_a_verdict(dtype):
+    result = own("square", "either_square", dtypes=[dtype], max_ulp=0)
     assert (result.verdict, result.exhaustive, result.worst[0].confirmed) == ("pass", dtype == "bfloat16", True)
 
 

@@ -42,7 +42,7 @@ def test_shipped_entries_are_well_formed_and_name_real_overloads():
 def test_a_deviation_stays_visible_and_fails_on_another_build(subject):
     gamma = subject("tgamma(float32)")
     result = measure(gamma, samples=100)
-    assert result.verdict == "known" and result.max_ulp > 10
+    assert result.verdict == "known" and result.max_steps > 5
     assert all(deviation.cause and deviation.example.confirmed for deviation in result.deviations)
     assert measure(replace(gamma, known=known_for(gamma.overload, "f" * 64, ftz=True)), samples=100).verdict == "fail"
 

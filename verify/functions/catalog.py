@@ -81,7 +81,7 @@ class Overload:
     name: str
     args: tuple[str, ...]  # empty if Triton has the function but its types are unknown
     returns: str
-    expression: str = ""  # Triton source over PARAMETERS
+    expression: str = ""  # Triton source over PARAMETERS; empty for a user's own function
 
     @property
     def label(self) -> str:

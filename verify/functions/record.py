@@ -48,6 +48,9 @@ def to_record(subject: Subject, tally: Tally) -> FunctionResult:
         record.binades = _profiles(tally) if is_float(overload.returns) else []
     elif verdict != "fail":
         record.verdict, record.message = "unchecked", "no input had a finite, normal result to measure"
+    if subject.undefined and not overload.expression:  # the catalog's own gaps are in the manual
+        left_out = f"{subject.undefined:,} inputs are unchecked, as the reference has no value for them"
+        record.message = f"{record.message}; {left_out}" if record.message else left_out
     record.audited = subject.audited
     return record
 

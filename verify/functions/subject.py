@@ -35,7 +35,8 @@ class Subject:
     program: Program
     judge: Judge
     known: Sequence[Known] = ()
-    audited: int = field(default=0, init=False)
+    audited: int = field(default=0, init=False)  # values of the fast reference that mpmath has checked
+    undefined: int = field(default=0, init=False)  # inputs left out because the reference has no value there
 
     @property
     def overload(self) -> Overload:
@@ -51,6 +52,7 @@ class Subject:
             return inputs
         with np.errstate(all="ignore"):
             rows = self.reference.domain(*inputs)
+        self.undefined += int(np.count_nonzero(~rows))
         return [values[rows] for values in inputs]
 
     def run(self, inputs: Inputs) -> Judged:

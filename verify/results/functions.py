@@ -95,7 +95,7 @@ class FunctionResult:
     exhaustive: bool = False  # if not, every maximum is a lower bound
     max_ulp: float | None = None  # over ordinary inputs; None if there were none
     worst_input: list[str] = field(default_factory=list)
-    message: str = ""  # one line on why the verdict is not `pass`
+    message: str = ""  # one line on why the verdict is not `pass`, and on inputs that were left out
     returns: str = ""
     seed: int = 0
     ftz: bool = True  # whether libdevice was built to flush float32 subnormals, as it is by default
