@@ -64,6 +64,7 @@ def test_either_zero_will_do_for_a_negation_or_a_mask():
     x = torch.tensor([0.0, -2.0])
     assert verdict(0 - x, torch.neg, x) == "pass"
     assert verdict(x * (x > 0), torch.relu, x) == "pass"
+    assert verdict(x * 0, torch.zeros_like, x) == "pass"
 
 
 def test_integers_never_pass_through_float64():

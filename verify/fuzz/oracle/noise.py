@@ -12,6 +12,7 @@ from verify.fuzz.oracle.dtypes import Precision
 
 SAMPLES = 32
 _PERIOD = 131_071  # a prime, so that rows of any usual length meet different noise
+_KEPT_PERIODS = 20  # longer pools would hold too much memory
 _KEYS = 1 << 16
 _DRIFTS = {2: 1 / 3, 7: -1 / 3}  # a third, so that the budget is one amplitude for each step
 _PLAIN = 4  # the first samples leave out the rules on range, which few examples need
@@ -76,7 +77,9 @@ class Sample:
 
     def _draw(self, like: Tensor, around_one: float = 0.0) -> Tensor:
         count, start = like.numel(), self._random.randrange(_PERIOD)
-        return _pool(count // _PERIOD + 2, around_one)[start : start + count].view(like.shape)
+        periods = count // _PERIOD + 2
+        pool = _pool if periods <= _KEPT_PERIODS else _pool.__wrapped__
+        return pool(periods, around_one)[start : start + count].view(like.shape)
 
     def _keyed(self, y: Tensor, bits: int) -> Tensor:
         key = (y.view(torch.int64) >> 52 - bits) & _KEYS - 1

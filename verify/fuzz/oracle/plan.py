@@ -23,7 +23,6 @@ class _Use(IntFlag):
 
 # Plain integers, because arithmetic on flags is slow and a recurrence has thousands of steps.
 _VALUE, _COMPUTED, _DECIDED, _EXPONENT, _SCORE = map(int, _Use)
-_SIGN_OF_ZERO_IS_FREE = ("neg", "where", "masked_fill", "tril", "triu")
 
 
 @dataclass(eq=False, slots=True)
@@ -75,8 +74,9 @@ class Plan:
 
     @property
     def keeps_signs(self) -> bool:
-        """Whether even zeros have one right sign. Triton negates by `0 - x`, and a mask may be a product."""
-        return self.only_moves and not any(node.step.name in _SIGN_OF_ZERO_IS_FREE for node in self.nodes)
+        """Whether a negative zero has to stay one. Triton negates by `0 - x`, and a choice may be a sum."""
+        free = self.incoming or any(node.step.name in ("neg", "where") for node in self.nodes)
+        return self.only_moves and not free
 
     def last_arithmetic(self) -> Node | None:
         """The step whose elements become the result's, in the same order, if there is one."""

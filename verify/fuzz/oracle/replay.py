@@ -97,11 +97,11 @@ class Replay:
         if sample is None or not node.intermediate or holds(target, source) or target.is_complex:
             return y
         if target in HALVES:
-            return self._store(node, y, sample)
+            return _hold(node, y, sample)
         if node.precision is DOUBLE:
             return y
         y = torch.where(y.float() == y, y, sample.scale(y, SINGLE.noise))
-        return self._store(node, y, sample)
+        return _hold(node, y, sample)
 
     def _arithmetic(self, node: Node, args: Args, kwargs: Kwargs, sample: Sample | None) -> list[Any]:
         step = node.step
@@ -116,27 +116,23 @@ class Replay:
             y = _as(y, wide(y.dtype))
             if sample is None:
                 self._measure(node, args, kwargs, y, position)
-            elif step.kind in POINTWISE_KINDS:
-                results[position] = self._store(node, _pointwise_noise(node, args, y, sample), sample)
-            else:
-                results[position] = self._store(
-                    node, _spread_noise(node, self._spreads[node, position], y, sample), sample
-                )
+                continue
+            spread = self._spreads.get((node, position))
+            y = _spread_noise(node, spread, y, sample) if spread else _pointwise_noise(node, args, y, sample)
+            results[position] = _hold(node, y, sample)
         return results
 
     def _measure(self, node: Node, args: Args, kwargs: Kwargs, y: Tensor, position: int) -> None:
         kind = node.step.kind
         if kind in SPREADS and (node, position) not in self._spreads:
-            self._spreads[node, position] = SPREADS[kind](
-                Call(self._plan, node, args, kwargs, self._spreads), y, position
-            )
+            call = Call(self._plan, node, args, kwargs, self._spreads)
+            self._spreads[node, position] = SPREADS[kind](call, y, position)
         if node is self._last and position == 0:
             if kind in SPREADS:
                 self.floor = self._spreads[node, position].amplitude
             else:
-                self.floor = (_add_amplitude(args, y) if kind is Kind.ADD else finite(y.abs())).mul_(
-                    node.precision.noise
-                )
+                size = _add_amplitude(args, y) if kind is Kind.ADD else finite(y.abs())
+                self.floor = size.mul_(node.precision.noise)
 
     def _disturb_operands(self, node: Node, args: Args, sample: Sample) -> Args:
         step, noise = node.step, node.precision.noise
@@ -154,13 +150,14 @@ class Replay:
                 args = substitute(args, Tensor, sample.round_to_tf32)
         return args
 
-    def _store(self, node: Node, y: Tensor, sample: Sample) -> Tensor:
-        """What holding a result in a register does to it."""
-        if node.rounds_to is not None:
-            y = sample.round_to_half(y, node.rounds_to)
-        if sample.limits_range and node.intermediate:
-            y = sample.limit(y, _largest(node), positive_only=node.exponent and not y.is_complex())
-        return flush(y, node.precision) if sample.flushes_results else y
+
+def _hold(node: Node, y: Tensor, sample: Sample) -> Tensor:
+    """What holding a result in a register does to it."""
+    if node.rounds_to is not None:
+        y = sample.round_to_half(y, node.rounds_to)
+    if sample.limits_range and node.intermediate:
+        y = sample.limit(y, _largest(node), positive_only=node.exponent and not y.is_complex())
+    return flush(y, node.precision) if sample.flushes_results else y
 
 
 def _largest(node: Node) -> float:

@@ -39,7 +39,7 @@ class Trial:
             self.budget.start_from(floor.repeat_interleave(2) if actual.is_complex() else floor)
         self.error = distance(self.got, self.truth)
         if plan.keeps_signs and tolerance is None and self.got.is_floating_point():
-            lost = (self.got == 0) & (self.truth == 0) & (self.got.signbit() != self.truth.signbit())
+            lost = (self.got == 0) & (self.truth == 0) & self.truth.signbit() & ~self.got.signbit()
             self.error.masked_fill_(lost, math.inf)
         self.suspects = (self.error > self.budget.sizes()).nonzero().view(-1)
         self.confirmed: tuple[Tensor, Tensor] | None = None  # positions that mpmath has seen, and torch's error there
