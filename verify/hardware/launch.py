@@ -24,6 +24,7 @@ from verify.hardware.case import Case, Compiled, Tensor
 from verify.loading import import_file
 
 _STANDARD_OUTPUT = 1
+_NOT_FOR_LAUNCHING = ("target", "extern_libs", "hash")
 
 
 @dataclass
@@ -77,7 +78,8 @@ def _outputs(case: Case, device: Device, launch: Callable[[list[Any]], None]) ->
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device.torch_device))
         with device.activate():
             launch(arguments)
-            torch.cuda.synchronize() if device.kind == "cuda" else None
+        if device.kind == "cuda":
+            torch.cuda.synchronize()
 
     if case.prints:
         return [_printed_by(launch_and_wait)]
@@ -86,13 +88,12 @@ def _outputs(case: Case, device: Device, launch: Callable[[list[Any]], None]) ->
 
 
 def run(case: Case, device: Device) -> Outcome:
-    kernel, made = kernel_of(case), []
-    outputs = _outputs(
-        case, device, lambda arguments: made.append(kernel[(case.programs,)](*arguments, **case.options))
-    )
-    metadata = {name: value for name, value in made[0].metadata._asdict().items() if name != "target"}
-    signature = {name: kind for name, kind in made[0].src.signature.items() if name not in case.options}
-    return Outcome(outputs, Compiled(made[0].asm["ptx"], signature, metadata))
+    start, launched = kernel_of(case)[(case.programs,)], []
+    outputs = _outputs(case, device, lambda arguments: launched.append(start(*arguments, **case.options)))
+    (kernel,) = launched
+    metadata = {name: value for name, value in kernel.metadata._asdict().items() if name not in _NOT_FOR_LAUNCHING}
+    signature = {name: kind for name, kind in kernel.src.signature.items() if name not in case.options}
+    return Outcome(outputs, Compiled(kernel.asm["ptx"], signature, metadata))
 
 
 def replay(case: Case, compiled: Compiled) -> list[np.ndarray]:

@@ -126,7 +126,7 @@ def make(tensor: Tensor, seed: str) -> np.ndarray:
     if tensor.fill == "zero":
         bits = np.zeros(count, np.uint64)
     elif tensor.fill == "count":
-        bits = np.arange(tensor.start, tensor.start + count, dtype=np.uint64)
+        bits = np.arange(count, dtype=np.uint64) + np.uint64(tensor.start)
     else:
         is_float = "float" in tensor.dtype
         style: Callable[..., np.ndarray] = getattr(

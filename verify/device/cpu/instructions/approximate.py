@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from verify.device.cpu.instructions.floating import Elements
-from verify.device.cpu.instructions.formats import canonical, flushed, rounded, with_sign
+from verify.device.cpu.instructions.formats import canonical, flushed, quieted, rounded, with_sign
 from verify.device.cpu.instructions.integer import Writer, lanewise
 from verify.device.cpu.native.ir import Value
 from verify.device.cpu.native.routine import Routine, Unsupported
@@ -138,7 +138,7 @@ def _rsqrt64(r: Routine, x: Value) -> Value:
     error = scaled.apply("fma", -(estimate * estimate), 1)
     result = error.apply("fma", 0.375, 0.5).apply("fma", estimate * error, estimate)
     result = _special(x, small.where(result * 2.0**27, result), x.like(1) / x, 0)
-    nan = x.is_nan().where(x.bits() | 1 << 51, 0xFFF8 << 48).view("double")
+    nan = x.is_nan().where(quieted(x).bits(), 0xFFF8 << 48).view("double")
     return result.is_nan().where(nan, result)
 
 

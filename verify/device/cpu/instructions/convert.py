@@ -37,7 +37,7 @@ class _Conversion:
         if self.source not in FORMATS:
             return self._integer_to_float(bits) if self.target in FORMATS else self._integer_to_integer(bits)
         x = decode(bits, self.source)
-        x = flushed(x) if self.ftz and self.source == "f32" else x
+        x = canonical(flushed(x)) if self.ftz and self.source == "f32" else x
         x = x.apply(_TO_INTEGER[self.integral]) if self.integral else x
         return self._to_float(x) if self.target in FORMATS else self._float_to_integer(x)
 
@@ -67,7 +67,8 @@ class _Conversion:
         if self.rounding == "rna":
             return self._to_tf32_with_ties_away(x)
         if self.target != "f32":
-            return encode(x, self.target, self.rounding, self.finite).to(f"i{type_width(self.target)}")
+            code = encode(x, self.target, self.rounding, self.finite, keep_payload=self.source == "f64")
+            return code.to(f"i{type_width(self.target)}")
         if x.kind == "double":
             wide, x = x, rounded(self.rounding, lambda wide: wide.to("float"), x)
             if self.ftz:

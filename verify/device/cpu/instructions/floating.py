@@ -12,6 +12,7 @@ from verify.device.cpu.instructions.formats import (
     encode,
     flushed,
     flushed_after_rounding,
+    quieted,
     rounded,
     sum_to_odd,
 )
@@ -100,6 +101,11 @@ def _arithmetic(r: Routine) -> None:
     elements.map(compute)
 
 
+def _change_sign(r: Routine) -> None:
+    """The hardware adds zero to do it, so a NaN keeps its sign."""
+    Elements(r, r.type).map(lambda x: x.is_nan().where(quieted(x), abs(x) if r.name == "abs" else -x))
+
+
 def extreme(name: str, a: Value, b: Value, propagate_nan: bool = False) -> Value:
     """`min` or `max`. A NaN loses to a number, and -0 is less than +0."""
     tie = (a.bits() | b.bits() if name == "min" else a.bits() & b.bits()).view(a.kind)
@@ -149,8 +155,7 @@ WRITERS: dict[str, Writer] = {
     **dict.fromkeys(_ARITHMETIC, _arithmetic),
     **dict.fromkeys(("min", "max"), _extreme),
     **dict.fromkeys(("setp", "set"), _compare),
-    "abs": lambda r: Elements(r, r.type).map(abs),
-    "neg": lambda r: Elements(r, r.type).map(operator.neg),
+    **dict.fromkeys(("abs", "neg"), _change_sign),
     "copysign": lanewise(lambda r, sign, x: decode(x, r.type).apply("copysign", decode(sign, r.type))),
     "testp": _classify,
 }

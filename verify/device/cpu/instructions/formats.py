@@ -73,7 +73,16 @@ def flushed_after_rounding(result: Value, doubled: Callable[[], Value]) -> Value
 
 def canonical(x: Value) -> Value:
     """float64 arithmetic keeps a NaN's payload, as the CPU does; float32 arithmetic does not."""
-    return x if x.kind == "double" else x.is_nan().where(FORMATS["f32"].nan, x.bits()).view("float")
+    if x.kind == "double":
+        return x
+    nan = FORMATS["f32"].nan
+    # Tested on the bits: LLVM takes a NaN chosen where a square root is NaN for that square root's own.
+    return (x.bits() & nan > FORMATS["f32"].overflow).where(nan, x.bits()).view("float")
+
+
+def quieted(x: Value) -> Value:
+    """For a NaN."""
+    return (x.bits() | 1 << _HOST[x.kind].fraction_bits - 1).view(x.kind)
 
 
 def decode(bits: Value, name: str) -> Value:
@@ -91,7 +100,7 @@ def decode(bits: Value, name: str) -> Value:
     return (value | bits >> form.width - 1 << 31).view("float")
 
 
-def encode(x: Value, name: str, rounding: str = "rn", finite: bool = False) -> Value:
+def encode(x: Value, name: str, rounding: str = "rn", finite: bool = False, keep_payload: bool = False) -> Value:
     """The bits of `x` rounded once to a narrower format, as an i32. `finite` saturates where it would overflow."""
     host, form = _HOST[x.kind], FORMATS[name]
     magnitude, negative = x.bits() & host.nan, x.negative()
@@ -106,7 +115,9 @@ def encode(x: Value, name: str, rounding: str = "rn", finite: bool = False) -> V
     code = (exponent.apply("smax", 0) << form.fraction_bits) + (significand + nudge >> dropped)
     unbounded = negative.like(0) if finite else away | magnitude.eq(host.overflow)
     code = code.apply("umin", unbounded.where(form.overflow, form.overflow - 1, code.kind)).to("i32")
-    code = x.is_nan().where(form.nan, code | negative.to("i32") << form.width - 1)
+    sign = negative.to("i32") << form.width - 1
+    payload = (quieted(x).bits() >> host.fraction_bits - form.fraction_bits).to("i32") & form.nan
+    code = x.is_nan().where(payload | sign if keep_payload else form.nan, code | sign)
     return code << 13 if name == "tf32" else code
 
 

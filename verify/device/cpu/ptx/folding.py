@@ -74,14 +74,13 @@ class Constants:
         self.only_writers = {register: x for register, x in writes if counts[register] == 1 and not x.guard}
         self._values: dict[Leaf, int] = {}
         # Blocks are not laid out in the order in which they run, so one pass may not find all.
-        left = [(register, x) for register, x in self.only_writers.items() if is_copy(x) or x.name in _FOLDS]
-        while len(left) > len(left := [pair for pair in left if not self._learn(*pair)]):
-            pass
-
-    def _learn(self, register: Register, writer: Instruction) -> bool:
-        if (value := self.result(writer)) is not None:
-            self._values[register] = value
-        return value is not None
+        candidates = [(register, x) for register, x in self.only_writers.items() if is_copy(x) or x.name in _FOLDS]
+        known = -1
+        while known < len(self._values):
+            known = len(self._values)
+            for register, writer in candidates:
+                if register not in self._values and (value := self.result(writer)) is not None:
+                    self._values[register] = value
 
     def of(self, leaf: Leaf) -> int | None:
         if isinstance(leaf, Negated):

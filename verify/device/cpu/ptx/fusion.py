@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from verify.device.cpu.ptx.folding import Constants, float32_bits, is_copy
-from verify.device.cpu.ptx.syntax import Body, Instruction, Operand, Register, block_local, blocks
+from verify.device.cpu.ptx.syntax import Body, Instruction, Label, Operand, Register, block_local, blocks
 
 _FLOAT = r"(\.ftz)?\.(f32|f64|f16|f16x2|bf16|bf16x2)"
 _PRODUCT = re.compile("mul" + _FLOAT)
@@ -31,8 +31,8 @@ class _Fuser:
         self.users: dict[Instruction, list[Instruction]] = defaultdict(list)
         self.escaping: set[Instruction] = set()  # those whose users are not all known
         self.stretch: dict[Instruction, Instruction] = {}  # the first instruction since the last branch
-        self.before: dict[Instruction, list[Instruction]] = defaultdict(list)
-        self.replaced: dict[Instruction, Instruction] = {}
+        self.before: dict[Instruction | Label, list[Instruction]] = defaultdict(list)
+        self.replaced: dict[Instruction | Label, Instruction | Label] = {}
         self._kept: dict[Instruction, list[Operand]] = {}
         for block in blocks(body):
             self._trace(block)
@@ -56,15 +56,15 @@ class _Fuser:
 
     def _uses(self, path: tuple[Instruction, ...]) -> list[_Use] | None:
         """Each sum that the end of the path reaches; None if it goes anywhere else."""
-        source, uses = path[-1], []
+        source, suffix, uses = path[-1], path[0].opcode.removeprefix("mul"), []
         if source in self.escaping or source.guard:
             return None
         for user in self.users[source]:
-            if is_copy(user) or user.name == "neg":
+            if is_copy(user) or user.opcode in ("neg" + suffix, "neg" + suffix.removeprefix(".ftz")):
                 if user in path or (further := self._uses((*path, user))) is None:
                     return None
                 uses += further
-            elif _SUM.fullmatch(opcode := user.opcode.replace(".sat", "")) and opcode[3:] == path[0].opcode[3:]:
+            elif _SUM.fullmatch(opcode := user.opcode.replace(".sat", "")) and opcode[3:] == suffix:
                 uses.append(_Use(path, user, user.operands.index(source.operands[0], 1)))
             else:
                 return None
@@ -84,9 +84,8 @@ class _Fuser:
             for index, factor in enumerate(self._kept[step]):
                 if isinstance(factor[0], Register):
                     self._kept[step][index] = copy = (Register(factor[0].kind),)
-                    self.before[step].append(
-                        step.becomes("mov.b64" if copy[0].kind == "d" else "mov.b32", copy, factor)
-                    )
+                    move = "mov.b64" if factor[0].kind == "d" else "mov.b32"
+                    self.before[step].append(step.becomes(move, copy, factor))
         return self._kept[step]
 
     def _fuse(self, use: _Use) -> None:
@@ -136,9 +135,4 @@ def fuse(body: Body) -> Body:
     fuser = _Fuser(body, Constants(body))
     fuser.fuse_sums(products)
     fuser.fuse_scales(products)
-    fused: Body = []
-    for item in body:
-        fused += (
-            [*fuser.before.get(item, ()), fuser.replaced.get(item, item)] if isinstance(item, Instruction) else [item]
-        )
-    return fused
+    return [new for item in body for new in (*fuser.before.get(item, ()), fuser.replaced.get(item, item))]
