@@ -1,4 +1,5 @@
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -13,6 +14,7 @@ def worker():
 
 
 def perform(worker, behaviour, **options):
+    worker.limits = replace(worker.limits, timeout=0.3 if behaviour == "hang" else None)
     [unit] = toy.plan(device="cpu", seed=0, behaviours=[behaviour], **options)
     return worker.perform(unit, None)
 
@@ -67,8 +69,3 @@ def test_a_hang_is_waited_out_only_once(worker):
 def test_a_kill_from_outside_is_not_blamed_on_the_input(worker):
     [result] = perform(worker, "once", restartable=True).kernels
     assert (result.verdict, result.examples, len(toy.started())) == ("pass", 3, 2)
-
-
-def test_the_users_timeout_replaces_the_units_own():
-    with closing(Worker(Limits(timeout=0.5))) as worker:
-        assert "no answer in 0.5 s" in perform(worker, "hang").unfinished.message

@@ -33,7 +33,7 @@ def work(context, name, seed):
     result = KernelResult(name, "pass", seed=seed)
     for example in range(0 if context.last_try else 3):
         if example not in [crash.key for crash in context.crashes]:
-            context.attempt(f"example {example}", key=example, limit=0.3 if name.startswith("hang") else None)
+            context.attempt(f"example {example}", key=example)
             if example == 1 or name.startswith("always"):
                 BEHAVIOURS[name.partition("-")[0]](context, result)
             result.examples += 1

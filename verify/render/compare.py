@@ -25,7 +25,7 @@ _UNRELATED_SAMPLES = 2.0
 _LEAST_ULP = 0.01
 _SIGMAS = 3
 
-Result = TypeVar("Result", FunctionResult, KernelResult)
+Result = TypeVar("Result", bound=FunctionResult | KernelResult)
 Evidence = Iterator[tuple[str, str]]  # (direction, in words), the weightiest first
 
 

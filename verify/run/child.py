@@ -31,8 +31,8 @@ class _WorkerContext(Context):
         if self.mirror:
             self.mirror.enter()
 
-    def attempt(self, text: str, key: Any = None, limit: float | None = None) -> None:
-        self.connection.send(("attempt", (text, key, limit)))
+    def attempt(self, text: str, key: Any = None) -> None:
+        self.connection.send(("attempt", (text, key)))
 
     def path(self, path: str | Path) -> Path:
         return self.mirror.place(path) if self.mirror and Path(path).is_absolute() else Path(path)

@@ -44,8 +44,8 @@ class Context:
     crashes: list[Crash] = field(default_factory=list)  # those of earlier tries at this unit
     last_try: bool = False  # there were too many: report them and launch nothing more
 
-    def attempt(self, text: str, key: Any = None, limit: float | None = None) -> None:
-        """Say what is about to be tried. With no further word in `limit` seconds, the unit is taken to hang."""
+    def attempt(self, text: str, key: Any = None) -> None:
+        """Say what is about to be tried. A unit that then stays silent for too long is taken to hang."""
 
     def path(self, path: str | Path) -> Path:
         """Where one of the user's files is on this machine."""

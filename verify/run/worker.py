@@ -36,7 +36,7 @@ Save = Callable[[str, bytes], None]
 
 @dataclass(frozen=True)
 class Limits:
-    timeout: float | None = None  # seconds on one input, in place of the unit's own limit
+    timeout: float | None = None  # seconds on one input, in place of HANG_SECONDS
     memory: int | None = None  # resident bytes
 
 
@@ -166,7 +166,7 @@ class Worker:
 
     def _await_answer(self, request: object) -> Any:
         assert self._process is not None
-        text, key, limit = "", None, None
+        text, key = "", None
         heard = watched = time.monotonic()
         with suppress(ConnectionError):  # a dead process is found by the next read
             self._connection.send(request)
@@ -187,11 +187,11 @@ class Worker:
             if kind == "save":
                 self.save(*body)
             if kind == "attempt":
-                (text, key, limit), heard = body, now
+                (text, key), heard = body, now
             if now - watched >= _WATCH_SECONDS:
                 watched = now
                 # Start-up and imports come before the first attempt, and a short --timeout is not meant for them.
-                allowed = (self.limits.timeout if text else None) or limit or HANG_SECONDS
+                allowed = (self.limits.timeout if text else None) or HANG_SECONDS
                 if breach := self._breach(now - heard, allowed):
                     raise WorkerLost(Crash(*breach, text, key))
         raise Stopped
