@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 
-DEFAULT_TARGETS = ["kernels/softmax.py:softmax", "kernels/attention.py:attention"]
+DEFAULT_TARGETS = ["kernels/softmax.py:tl_softmax", "kernels/softmax.py:softmax", "kernels/attention.py:attention"]
 EXAMPLES = 100
 
 

@@ -38,6 +38,7 @@ class Aim:
     dtype: str | None = None  # by default the main one
     alone: bool = False  # only one operand gets the values; the others are normal
     operand: str | None = None  # which one; by default the first, for a mask, or else any
+    rank: int | None = None  # of `...`
     variant: int | None = None  # of the layout
     gradients: str = "all"  # which operands ask for one: "all", "some" or "none"
     config: int | None = None
@@ -170,6 +171,8 @@ class Schedule:
             if isinstance(dim.max, int) and dim.max <= _LARGEST_LIMIT
         ]
         each_dimension += [Aim("long", "leading mask", alone=True, operand=name) for name in self.maskable[1:]]
+        if domain.signature.inputs[0] == (ANY_RANK,) and 1 in domain.ranks:  # flattening a far matrix would copy it
+            each_dimension.append(Aim(layout=FAR_ROWS, rank=1))
         if len(names) == 1:
             each_dimension.append(Aim("vast", "spike", 1e5, layout=CONTIGUOUS))
         others = [dtype for dtype in domain.dtypes if dtype != self.main_dtype]
@@ -201,10 +204,7 @@ class Schedule:
 
     def _draw_case(self, draw: Draw, aim: Aim, index: int) -> Case:
         domain = self.domain
-        ranks = [rank for rank in domain.ranks if aim.focus is None or aim.focus in dimensions(domain, rank)]
-        least = 3 - len(domain.signature.inputs[0]) if aim.layout in FAR else 1  # huge strides need rows and columns
-        usable = [rank for rank in ranks if rank >= least] or ranks
-        rank = pick(draw, usable[:1] if aim.layout in FAR else ranks[:1] if aim.shape == "ones" else usable)
+        rank = self._draw_rank(draw, aim) if aim.rank is None else aim.rank
         focus = aim.focus or self._draw_focus(draw, aim, rank)
         sizes = draw_sizes(draw, domain, aim.shape, focus, rank, self.survey.costs)
         dtype = aim.dtype or self.main_dtype
@@ -226,6 +226,13 @@ class Schedule:
             Layout(incoming, _draw_variant(draw, aim)),
             Launching(aim.specialised, config, tuning=index % 4 == 3),
         )
+
+    def _draw_rank(self, draw: Draw, aim: Aim) -> int:
+        domain = self.domain
+        ranks = [rank for rank in domain.ranks if aim.focus is None or aim.focus in dimensions(domain, rank)]
+        if aim.layout in FAR:  # the least that gives rows and columns
+            return next((rank for rank in ranks if rank + len(domain.signature.inputs[0]) > 2), ranks[-1])
+        return ranks[0] if aim.shape == "ones" else pick(draw, [rank for rank in ranks if rank] or ranks)
 
     def _draw_chosen(self, draw: Draw, aim: Aim, dtype: str) -> list[str]:
         """The operands that get the aim's values and layout."""
@@ -270,6 +277,8 @@ def _draw_arguments(
     for name, axes in zip(domain.operands, domain.signature.inputs, strict=True):
         along = [at for at, axis in enumerate(expand(axes, sizes)) if focus in names_in(axis)]
         values = (aim.values, scale) if name in chosen else (NORMAL, 1.0)
+        if aim.layout in FAR and domain.operands[name].below is not None:
+            values = ("landmarks", 1.0)  # only the last index overflows, and these hold it
         fill = Fill(*values, seed=draw(_SEEDS), axis=along[-1] if along else -1)
         allowed = domain.layouts(name)
         far = aim.layout in FAR and _may_be_far(domain, name, aim.layout, axes, sizes)
