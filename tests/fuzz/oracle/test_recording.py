@@ -77,7 +77,7 @@ REFERENCES = {
     "linear": lambda x: F.linear(x, x, x[:, 0]),
     "rotary": rotary,
     "rfft": lambda x: torch.fft.irfft(torch.fft.rfft(x, norm="ortho") * torch.fft.rfft(x), n=7),
-    "fft2": lambda x: torch.fft.fft2(x).abs(),
+    "fft2": lambda x: torch.fft.fft2(x).square().abs(),
     "sort": lambda x: x.exp().sort(0).values.cumsum(0),
     "topk": lambda x: x.softmax(-1).topk(3).values,
     "cummax": lambda x: (x * 2).cummax(1).values + (x * 3).max(1, keepdim=True).values,

@@ -250,3 +250,5 @@ def test_an_op_without_an_mpmath_form_is_named():
     x = randn(5).abs()
     found = judge(torch.igamma(x, x) * 1.01, torch.igamma, x, x, mpmath=True)
     assert (found.verdict, found.mpmath) == ("fail", "no mpmath form for aten.igamma")
+    z = torch.complex(x, x)
+    assert judge(z.sin(), torch.sin, z, mpmath=True).mpmath == "no mpmath form for aten.sin"

@@ -54,6 +54,12 @@ def _polar(size: Tensor, angle: Tensor) -> Tensor:
     return _join(size * angle.cos(), size * angle.sin())
 
 
+def _power(z: Any, exponent: Any) -> Tensor:
+    if isinstance(exponent, Tensor) or exponent not in (1, 2, 3, 4):
+        raise ValueError("only small whole exponents have a rule")
+    return z if exponent == 1 else z * _power(z, exponent - 1)
+
+
 OPS: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": lambda a, b, alpha=1: _add(a, -b, alpha),
@@ -64,6 +70,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "mv": _bilinear(torch.mv),
     "dot": _bilinear(torch.dot),
     "div": _divide,
+    "pow": _power,
     "reciprocal": lambda z: _divide(1, z),
     "sum": _linear(torch.sum),
     "cumsum": _linear(torch.cumsum),

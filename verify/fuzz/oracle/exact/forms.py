@@ -43,7 +43,7 @@ def handles_of(call: Call) -> list[Any]:
     form = _BY_NAME.get(step.name) or _BY_KIND.get(step.kind)
     if step.name in ("max", "min") and len(step.reads) == 1:
         form = _indexed if len(step.writes) == 2 else _reduction
-    if form is None:
+    if form is None or step.kind is Kind.OPAQUE:  # such as the complex form of a real op
         raise NoForm(step.name)
     return form(call)
 
