@@ -141,3 +141,10 @@ def test_without_a_gpu_nothing_passes(tmp_path, capsys):
 def test_the_command_on_a_gpu(capsys):
     assert command("compare", "add.rz.f32", "int8 dot", "--jobs", 1) == 0
     assert "int8 dot" in capsys.readouterr().out
+
+
+def test_block_pointers_match_unless_triton_has_removed_them(h200, monkeypatch):
+    monkeypatch.setattr(compare, "open_device", lambda name: open_device("cpu"))
+    recorded = h200["matmul with block pointers, float16"]
+    comparison = compare.with_gpu(None, recorded.case)
+    assert comparison.verdict == "absent" or comparison.entries[0].digest == recorded.digest

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import triton.language as tl
 
 from verify.device import environment, open_device
 from verify.errors import UsageError
@@ -66,11 +65,11 @@ def _unchecked(case: Case, place: str, error: Exception) -> Comparison:
 
 
 def with_gpu(context: Context, case: Case) -> Comparison:
-    if case.group == "block pointers" and not hasattr(tl, "make_block_ptr"):
-        return Comparison(case, "absent", "this version of Triton has none")
     try:
         gpu = launch.run(case, open_device("cuda"))
     except Exception as error:
+        if "Block pointers have been removed" in str(error):
+            return Comparison(case, "absent", "this version of Triton has no block pointers")
         try:
             torch.cuda.synchronize()
         except RuntimeError as fault:

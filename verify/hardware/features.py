@@ -59,12 +59,12 @@ def _matmuls() -> Iterator[Case]:
     for dtype in ("float16", "float32", _E4M3):
         a, b = Tensor(dtype, (rows, depth), "normal"), Tensor(dtype, (columns, depth), "normal")
         tensors = (output("float16" if dtype == "float16" else "float32", rows, columns), a, b)
-        described = (*(replace(tensor, block=(64, 64)) for tensor in tensors), depth)
-        arguments: Arguments
+        described: Arguments = (*(replace(tensor, block=(64, 64)) for tensor in tensors), depth)
+        plain: Arguments = (*tensors, *sizes)
         for group, kernel, arguments in (
             ("host descriptors", "descriptor_matmul", described),
-            ("kernel descriptors", "own_descriptor_matmul", (*tensors, *sizes)),
-            ("block pointers", "block_pointer_matmul", (*tensors, *sizes)),
+            ("kernel descriptors", "own_descriptor_matmul", plain),
+            ("block pointers", "block_pointer_matmul", plain),
         ):
             yield Case(group, f"matmul with {group}, {dtype}", kernel, arguments, programs=3)
     a, b = Tensor("bfloat16", (rows, depth), "normal"), Tensor("bfloat16", (rows, depth), "normal")
