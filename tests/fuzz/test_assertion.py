@@ -60,6 +60,19 @@ def test_it_works_in_any_grad_mode():
         verify.assert_accurate(X.softmax(0), lambda x: x.reshape(8, 40).softmax(1), X)
 
 
+def test_a_reference_written_for_a_gpu_works_on_the_cpu_device():
+    def reference(x):
+        assert x.is_cuda
+        assert x.device.type == "cuda"
+        scale = torch.tensor([2.0], device=x.device) * torch.ones(40).to(x.device) * torch.ones(1, device="cuda")
+        return (x * scale).type_as(x).cpu().cuda().softmax(1)
+
+    with verify.cpu_device():
+        verify.assert_accurate((X * 2).softmax(1), reference, X)
+        with pytest.raises(AssertionError, match="inaccurate"):
+            verify.assert_accurate((X * 2.001).softmax(1), reference, X)
+
+
 @pytest.mark.gpu
 def test_cuda_tensors():
     x, layer = X.cuda(), torch.nn.Linear(40, 3).cuda()
