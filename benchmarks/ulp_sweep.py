@@ -88,16 +88,16 @@ def on_cpu(whole: bool) -> None:
         work()
         return inputs / (time.process_time() - start) / 1e6
 
+    if whole:  # first, since the NumPy loop would raise the peak of memory
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        speed = rate(lambda: print(f"all inputs: {measure(subject, exhaustive=True).max_ulp:.6f} ULP"), 2**32)
+        growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+        print(f"{speed:.1f} million inputs per CPU second; peak memory grew by {growth:.0f} MB")
     fused = rate(partial(screen, subject, blocks), len(blocks) * BLOCK)
     print(f"exp, fused: {fused:.1f} million inputs per CPU second")
     for name, chunk in (("a plain NumPy loop, 2^24 at a time", 1 << 24), ("NumPy in the cache, 2^15 at a time", BLOCK)):
         looped = rate(partial(numpy_loop, blocks, chunk), len(blocks) * BLOCK)
         print(f"{name}: {looped:.1f}; fused is {fused / looped:.2f} times as fast")
-    if whole:
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        speed = rate(lambda: print(f"all inputs: {measure(subject, exhaustive=True).max_ulp:.6f} ULP"), 2**32)
-        growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-        print(f"{speed:.1f} million inputs per CPU second; peak memory grew by {growth:.0f} MB")
 
 
 def main() -> None:

@@ -67,7 +67,7 @@ class Subject:
         if not len(close):
             return judged
         exact = judged.exact.copy()
-        for row in close:
+        for row in close.tolist():
             if value := self.confirm(judged, row):
                 exact[row] = to_wide(value)
         return self.judge(inputs, judged.result, exact)
