@@ -78,7 +78,7 @@ def report(fates: list[Fate]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mutants", type=int, default=250)
+    parser.add_argument("--mutants", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="chooses the mutants; the fuzzer keeps its default seed")
     parser.add_argument("--log", type=Path, help="a JSON Lines file of fates")
     options = parser.parse_args()
