@@ -39,6 +39,17 @@ def deadly(x):
     return plain(x)
 """
 
+FRAIL_REFERENCE = """
+def frail(x):
+    if 2049 < max(x.shape) < 3000:
+        os.abort()
+    return x * 2
+
+@verify.kernel(reference=frail, signature="m n -> m n", dtypes=["float32", "float16"], examples=8)
+def innocent(x):
+    return plain(x)
+"""
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
@@ -93,6 +104,14 @@ def test_the_command_survives_a_crash_and_agrees_with_the_library():
     assert results["faulty"] == check_contract(declared(import_file("ops/mine.py"))["faulty"], seed=4, device="cpu")
     assert status(*shlex.split(results["faulty"].findings[0].replay)[1:], "--json", "again.json") == 1
     assert json.loads(Path("again.json").read_text())["kernels"][0]["findings"][0]["kind"] == "uninitialized"
+
+
+def test_a_crash_in_the_reference_is_not_blamed_on_the_kernel():
+    Path("frail.py").write_text(SOURCE.split("@verify.kernel")[0] + FRAIL_REFERENCE)
+    assert status("fuzz", "frail.py", "--seed", "4", "--json", "run.json") == 2
+    (result,) = load_run(Path("run.json")).kernels
+    assert (result.verdict, result.examples) == ("unchecked", 8)
+    assert "the reference could not be run" in result.reason and "x: float" in result.reason
 
 
 def test_declaring_a_kernel_does_not_load_torch():

@@ -12,7 +12,7 @@ from triton import CompilationError
 from verify.device import Device, cpu_device
 from verify.fuzz.checks.comparison import Rejected
 from verify.fuzz.checks.examiner import Examiner, Report
-from verify.fuzz.checks.problems import FAIL, WARN, CudaFault, Problem
+from verify.fuzz.checks.problems import FAIL, UNCHECKED, WARN, CudaFault, Problem
 from verify.fuzz.checks.steering import TooCostly
 from verify.fuzz.contract import DEFAULT_EXAMPLES, Contract
 from verify.fuzz.findings.evidence import Clue, Evidence, Inquiry, fails_for_good, severity_of
@@ -26,10 +26,11 @@ from verify.fuzz.schedule import Schedule
 from verify.fuzz.survey import survey
 from verify.fuzz.tally import Tally
 from verify.results.kernels import Finding, KernelResult
-from verify.run import Context, WorkerSpoiled
+from verify.run import Context, Crash, WorkerSpoiled
 
 SECONDS_AN_EXAMPLE = 300
 _AIMS_AN_EXAMPLE, _TURNS_AN_AIM = 2, 3  # how much may be drawn for each example that the reference accepts
+_OUTSIDE = " outside the function"  # ends an example's key while the reference runs or the results are judged
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class _Stop(Exception):
     """Nothing more can be launched."""
 
 
+def _problem_of(crash: Crash) -> Problem:
+    """A worker that was lost while the function was not running says nothing about the function."""
+    if str(crash.key).endswith(_OUTSIDE):
+        message = f"the reference could not be run or replayed: {crash.message}, on {crash.attempt}"
+        return Problem("crash", UNCHECKED, message)
+    return Problem("crash", FAIL, crash.message)
+
+
 class Campaign:
     def __init__(self, contract: Contract, device: Device, settings: Settings, context: Context) -> None:
         self.contract, self.device, self.settings, self.context = contract, device, settings, context
@@ -57,12 +66,13 @@ class Campaign:
         usual = None if self.deadline else contract.examples or self.schedule.default_examples
         self.wanted = settings.examples or usual  # None: as many as time allows
         self.store = None if settings.folder is None else Store(settings.folder, contract, self.domain, context)
-        self.crashes = {crash.key: crash for crash in context.crashes}
+        self.crashes = {str(crash.key).removesuffix(_OUTSIDE): crash for crash in context.crashes}
+        self.announced = ("", "")  # the text and key of the example at hand
         self.stopped = context.last_try
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.examiner = Examiner(self.contract, self.domain, self.device)
+        self.examiner = Examiner(self.contract, self.domain, self.device, self._in_function)
         self.tally, self.evidence = Tally(), Evidence(self.contract.waive)
         self.always_specialise = False
 
@@ -111,9 +121,9 @@ class Campaign:
     def _attempt(self, key: str, case: Case, audit: bool = False) -> Report | None:
         """The report on one example; None if it lies outside the reference's domain."""
         if key in self.crashes:
-            return Report(case, [Problem("crash", FAIL, self.crashes.pop(key).message)])
+            return Report(case, [_problem_of(self.crashes.pop(key))])
         if self.stopped:
-            if not any(str(other).startswith(("example", "saved")) for other in self.crashes):
+            if not any(other.startswith(("example", "saved")) for other in self.crashes):
                 raise _Stop
             return None  # only the crashed examples are still looked for
         self._announce(key, case)
@@ -195,7 +205,12 @@ class Campaign:
         return None
 
     def _announce(self, key: str, case: Case) -> None:
-        self.context.attempt(f"{key}: {describe(case, values=False)}".replace("\n", "; "), key)
+        self.announced = f"{key}: {describe(case, values=False)}".replace("\n", "; "), key
+        self._in_function(False)
+
+    def _in_function(self, running: bool) -> None:
+        text, key = self.announced
+        self.context.attempt(text, key if running else key + _OUTSIDE)
 
     def _finding(self, clue: Clue) -> Finding:
         problem = clue.problem
@@ -218,7 +233,12 @@ class Campaign:
 
     def _result(self, findings: list[Finding], dtypes: Sequence[str], wanted: int) -> KernelResult:
         tally = self.tally
-        findings += [Finding("crash", FAIL, crash.message, crash.attempt) for crash in self.crashes.values()]
+        for crash in self.crashes.values():
+            problem = _problem_of(crash)
+            if problem.severity == FAIL:
+                findings.append(Finding("crash", FAIL, crash.message, crash.attempt))
+            else:
+                tally.doubt = tally.doubt or problem.message
         findings.sort(key=lambda finding: finding.severity != FAIL)
         failed = any(finding.severity == FAIL for finding in findings)
         reason = tally.why_unchecked(dtypes, wanted)

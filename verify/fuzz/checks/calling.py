@@ -9,6 +9,7 @@ import torch
 
 from verify.device import cpu_device
 from verify.fuzz.inputs.domain import Domain
+from verify.fuzz.oracle.guard import unfused_attention
 from verify.fuzz.oracle.oracle import flatten
 
 
@@ -30,7 +31,7 @@ def flat_results(result: Any, tensors: Sequence[torch.Tensor], domain: Domain) -
 @contextmanager
 def for_reference() -> Iterator[None]:
     """References run on the CPU even if they say `device="cuda"`, and torch's remarks on odd inputs are dropped."""
-    with cpu_device(), warnings.catch_warnings():
+    with cpu_device(), unfused_attention(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 

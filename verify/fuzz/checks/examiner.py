@@ -6,6 +6,7 @@ CPU device, whose checks of memory and races a GPU cannot make, and which keeps 
 """
 
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -50,8 +51,9 @@ class Report:
 
 
 class Examiner:
-    def __init__(self, contract: Contract, domain: Domain, device: Device) -> None:
-        self.contract, self.domain, self.device = contract, domain, device
+    def __init__(self, contract: Contract, domain: Domain, device: Device, in_function: Callable[[bool], None]) -> None:
+        """`in_function` is told when the function under test starts and ends."""
+        self.contract, self.domain, self.device, self.in_function = contract, domain, device, in_function
         self.may_reverse = True  # False once the kernel is seen to wait for earlier programs
 
     def examine(self, case: Case, *, thrifty: bool = False, mpmath: bool = False) -> Report:
@@ -151,12 +153,14 @@ class _Trial:
         else:
             active = cpu_device(checks=races, order="reverse" if reverse else "forward")
             arena = Arena(torch.device("cpu"), poison, guard=0)
+        examiner.in_function(True)
         with active:
             outcome = execute(examiner.contract, examiner.domain, self.case, arena, steering)
-        if isinstance(outcome.error, TooCostly):
-            raise outcome.error
         if outcome.error is not None:
             stop_if_fatal(outcome.error)
+        examiner.in_function(False)
+        if isinstance(outcome.error, TooCostly):
+            raise outcome.error
         self.longest = None
         self.report.configs, self.report.chosen = steering.configs, steering.chosen
         return outcome

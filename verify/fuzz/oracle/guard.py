@@ -50,12 +50,17 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
-    # The fused attention op would hide its steps; without it torch spells them out.
+def unfused_attention() -> Iterator[None]:
+    """The fused CPU op would hide its steps, and in torch 2.11 it kills the process if there are no heads."""
     fused = torch.backends.cuda.flash_sdp_enabled()
     torch.backends.cuda.enable_flash_sdp(False)
     try:
-        with _Guard(recorder), recorder:
-            yield
+        yield
     finally:
         torch.backends.cuda.enable_flash_sdp(fused)
+
+
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    with unfused_attention(), _Guard(recorder), recorder:
+        yield
