@@ -1,14 +1,15 @@
 """`mma` and `wgmma`: where their operands lie, in registers and in shared memory. A warp multiplies 16 rows."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from verify.device.cpu.instructions.dot import Term, accumulate, term
+from verify.device.cpu.instructions.dot import Term, accumulate, term, value_kind
 from verify.device.cpu.instructions.integer import Writer
 from verify.device.cpu.native.addresses import shared_span, swizzled
-from verify.device.cpu.native.ir import Value, Variable
+from verify.device.cpu.native.ir import Value, Variable, width_of
 from verify.device.cpu.native.routine import Leaf, Routine, Unsupported, type_width
 from verify.device.cpu.native.state import LANES, Status
 
@@ -31,20 +32,28 @@ class _Tile:
         self.r, self.type, self.length, self.count = r, type_name, length, lines * length
         self.bytes = type_width(type_name) // 8
         self.kind, self.per_register = f"i{8 * self.bytes}", max(1, 4 // self.bytes)
-        self.bits, self.values, self.exponents = (r.allocate(self.count * size) for size in (self.bytes, 8, 4))
+        self.value_kind = value_kind(type_name)
+        self.value_bytes = width_of(self.value_kind) // 8
+        self.bits, self.values, self.exponents = (
+            r.allocate(self.count * size) for size in (self.bytes, self.value_bytes, 2)
+        )
+        self.finite = r.variable(r.constant(1, "i8"))
 
     def at(self, line: Value, position: Value | int = 0, lanes: int = 0) -> Variable:
         return Variable(self.bits + (line * self.length + position) * self.bytes, self.kind, lanes)
 
-    def decode(self, scale: Value | int = 1) -> None:
+    def decode(self, sign: Value | None = None) -> None:
         with self.r.count(self.count // _ROWS) as chunk:
             numbers = term((self.bits + chunk * (_ROWS * self.bytes)).load(self.kind, _ROWS), self.type)
-            (self.values + chunk * (_ROWS * 8)).store(numbers.value * scale)
-            (self.exponents + chunk * (_ROWS * 4)).store(numbers.exponent)
+            values = numbers.value if sign is None else numbers.value * sign.to(self.value_kind, signed=True)
+            (self.values + chunk * (_ROWS * self.value_bytes)).store(values)
+            (self.exponents + chunk * (_ROWS * 2)).store(numbers.exponent)
+            self.finite.set(self.finite.get() & (abs(values) < math.inf).reduce("and").to("i8"))
 
     def term(self, line: Value, position: Value | int, lanes: int = 0) -> Term:
         index = line * self.length + position
-        return Term((self.values + index * 8).load("double", lanes), (self.exponents + index * 4).load("i32", lanes))
+        value = (self.values + index * self.value_bytes).load(self.value_kind, lanes)
+        return Term(value, (self.exponents + index * 2).load("i16", lanes))
 
     @contextmanager
     def _groups(self, registers: list[Leaf], role: str) -> Iterator[tuple[list[Variable], Variable, list[int]]]:
@@ -116,12 +125,12 @@ class _Product:
     def finish(self, keep: Value) -> None:
         """Multiplies the decoded tiles, adds the accumulator if `keep`, and writes the result's registers."""
         r, a, b, c = self.r, self.a, self.b, self.c
-        saturate = bool(r.take("satfinite"))
+        saturate, finite = bool(r.take("satfinite")), (a.finite.get() & b.finite.get()).ne(0)
         with r.count(self.columns) as n:
             column = c.at(n, lanes=_ROWS)
             start = term(keep.where(column.get(), 0), c.type)
             factors = lambda k: (a.term(k, 0, _ROWS), b.term(k, n))  # noqa: E731
-            column.set(accumulate(start, factors, self.depth, a.type, c.type, saturate))
+            column.set(accumulate(start, factors, self.depth, a.type, c.type, saturate, finite))
         c.write_registers(r.operands[0])
 
 
@@ -149,7 +158,6 @@ def _wgmma(r: Routine) -> None:
     product, lane = _Product(r), r.constant(0, "i32")
     result, a, (b,), (keep,), *rest = r.operands
     options = [leaf.word for (leaf,) in rest]
-    signs = [sign.to("double", signed=True) for sign in options[:2]] or [r.constant(1, "double")] * 2
     transposed = [r.constant(0, "i1")] * 2 + [option.ne(0) for option in options[2:]]
     if len(a) == 1:
         first_row = (r.warp["index"].get().to("i32") & 3) * _ROWS
@@ -158,8 +166,8 @@ def _wgmma(r: Routine) -> None:
         product.a.read_registers(a, "a")
     product.b.read_shared(b.read("i64", lane), 0, transposed[-1])
     product.c.read_registers(result, "c")
-    product.a.decode(signs[0])
-    product.b.decode(signs[1])
+    product.a.decode(*options[:1])
+    product.b.decode(*options[1:2])
     product.finish(keep.read("i1", lane))
 
 
