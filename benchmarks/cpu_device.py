@@ -15,6 +15,7 @@ import verify
 
 ROWS, COLUMNS, DEPTH = 64, 1000, 64
 TARGET = 50
+ROUNDS = 3  # the two sides alternate, and the best time of each counts
 
 
 @triton.jit
@@ -100,9 +101,14 @@ def main() -> None:
         print(json.dumps(measure(repeat=3)))
         return
     command = [sys.executable, "-m", "benchmarks.cpu_device"]
-    interpreted = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}))
-    with verify.cpu_device():
-        native = measure(repeat=30)
+    rounds = []
+    for _ in range(ROUNDS):
+        theirs = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}))
+        with verify.cpu_device():
+            rounds.append((theirs, measure(repeat=100)))
+    interpreted, native = (
+        {name: min(times[name] for times in side) for name in theirs} for side in zip(*rounds, strict=True)
+    )
     ratios = {name: interpreted[name] / native[name] for name in native}
     for name, ratio in ratios.items():
         print(f"{name:10} {interpreted[name] * 1e3:5.0f} ms / {native[name] * 1e3:5.2f} ms: {ratio:.0f}x")

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import triton
@@ -33,6 +35,22 @@ def test_writes_race_only_if_their_values_differ():
     write_all[(4,)](integers(3), 0)
     fault = race(lambda: write_all[(4,)](integers(3), 1))
     assert (fault.kernel, fault.argument, fault.element, fault.file) == ("write_all", "out", 2, __file__)
+
+
+@triton.jit
+def copy_rows_to_one_place(rows, out, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    tl.store(out + columns, tl.load(rows + tl.program_id(0) * BLOCK + columns))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("block", [128, 2048])
+def test_one_differing_element_in_a_whole_warps_store_is_named(dtype, block):
+    for element in (0, 77, block - 1):
+        rows, out = torch.ones(2, block, dtype=dtype), torch.zeros(block, dtype=dtype)
+        copy_rows_to_one_place[(2,)](rows, out, block)
+        rows[1, element] = 3
+        assert race(partial(copy_rows_to_one_place[(2,)], rows, out.zero_(), block)).element == element
 
 
 def test_checks_can_be_switched_off():

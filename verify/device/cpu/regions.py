@@ -123,7 +123,7 @@ class Regions:
             end = max(end, view.host + view.size)
         offsets, used = {}, 0
         for group in groups:
-            granule = min(smallest_access, *(view.item_size for view in group))
+            granule = min(8, smallest_access, *(view.item_size for view in group))
             for view in group:
                 table[self._tags[view]].granule_shift = granule.bit_length() - 1
                 offsets[self._tags[view]] = used + (view.host - group[0].host) // granule * SHADOW_BYTES

@@ -37,6 +37,11 @@ def _load(r: Routine) -> None:
         _load_parameter(r)
         return
     memory = open_memory(r, targets, Access.READ)
+    if memory.may_coalesce:
+        with memory.coalesced(source) as host:
+            elements = host.load(r.integer, LANES * len(targets))
+            for index, target in enumerate(targets):
+                target.write(elements.shuffle(range(index, elements.lanes, len(targets))), signed=r.signed)
     with r.each_lane() as lane:
         address = address_of(source, lane)
         host = memory.locate(address, lane)
@@ -51,6 +56,11 @@ def _load(r: Routine) -> None:
 def _store(r: Routine) -> None:
     target, sources = r.operands
     memory = open_memory(r, sources, Access.WRITE)
+    if memory.may_coalesce:
+        registers = r.spilled(*(source.read(r.integer) for source in sources)).load(r.integer, LANES * len(sources))
+        elements = registers.shuffle([index * LANES + lane for lane in range(LANES) for index in range(len(sources))])
+        with memory.coalesced(target, elements) as host:
+            host.store(elements)
     with r.each_lane(ordered=memory.space == "global") as lane:
         address = address_of(target, lane)
         memory.store(address, memory.locate(address, lane), [source.read(r.integer, lane) for source in sources])

@@ -1,12 +1,15 @@
 """Turns the addresses of each state space into host pointers. No access gets past without a bounds check."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from verify.device.cpu.native.ir import Number, Value
 from verify.device.cpu.native.races import Shadow, log_synchronisation
 from verify.device.cpu.native.routine import Leaf, Routine
 from verify.device.cpu.native.state import (
     FIRST_TENSOR_TAG,
+    LANES,
     LOCAL_TAG,
     SHARED_START,
     SHARED_TAG,
@@ -19,7 +22,7 @@ from verify.device.cpu.native.state import (
 )
 
 
-def address_of(operand: list[Leaf], lane: Value) -> Value:
+def address_of(operand: list[Leaf], lane: Value | None) -> Value:
     base, offset = operand[:2]
     return base.read(base.storage, lane).to("i64") + offset.word
 
@@ -64,11 +67,14 @@ class Memory:
     def _region(self, tag: Value) -> Record:
         return Record(Region, self.regions + tag * ctypes.sizeof(Region))
 
+    def _names_region(self, tag: Value) -> Value:
+        return tag - 1 < self.region_count - 1
+
     def _find(self, address: Value) -> tuple[Record, Value]:
         """The region of a global address, and the address in its tagged form."""
         r = self.r
         tag, tagged = r.variable(tag_of(address)), r.variable(address)
-        with r.when((tag.get() - 1) >= self.region_count - 1):
+        with r.when(~self._names_region(tag.get())):
             # A pointer that the kernel loaded from a tensor has no tag. Region 0 is empty, so a miss faults.
             tag.set(UNTAGGED)
             with r.count(self.region_count - FIRST_TENSOR_TAG) as index:
@@ -123,23 +129,52 @@ class Memory:
                 host.set(ways[space]())
         return host.get()
 
-    def record(self, address: Value, host: Value, changes: Value | None = None) -> None:
+    def record(self, address: Value, host: Value, stored: Value | None = None) -> None:
         """Tells the race detector of the access that `locate` has just allowed."""
         r = self.r
         if self.space in ("shared", "local"):
             return
         with r.when(r.constant(1, "i1") if self.space else _is_global(tag_of(address))):
             region, offset, address = (variable.get() for variable in self._found)
-            if changes is not None:
-                r.launch["changes"].add(changes.ne(0).to("i64"))
+            changes = None if stored is None else self._count_changes(stored, host)
             if self.access & (Access.ACQUIRE | Access.RELEASE):
                 log_synchronisation(r, host, self.access)
             self.shadow.touch(Record(Region, region), offset, address, self.size, changes)
 
+    @property
+    def may_coalesce(self) -> bool:
+        return self.space == "global" and self.access in (Access.READ, Access.WRITE)
+
+    @contextmanager
+    def coalesced(self, operand: list[Leaf], stored: Value | None = None) -> Iterator[Value]:
+        """The usual access, made at once: all lanes, side by side, where nothing faults. Gives the host pointer.
+
+        The routine ends after the block. Any other access skips it, and goes lane by lane.
+        """
+        r, span, addresses = self.r, self.size * LANES, address_of(operand, None)
+        first = addresses[0]
+        adjacent = (addresses.eq(first + r.lane.to("i64") * self.size).mask() & r.mask).eq(-1)
+        with r.when(adjacent & ~first.has(self.size - 1) & self._names_region(tag_of(first))):
+            region = self._region(tag_of(first))
+            offset, limit = first - region["start"].get(), region["size"].get()
+            inside = (offset < limit) & (offset + span <= limit)
+            with r.when(inside if stored is None else inside & region["axes"].get().eq(0)):
+                host = region["host"].get() + offset
+                changes = None if stored is None else self._count_changes(stored, host)
+                self.shadow.touch(region, offset, first, span, changes)
+                yield host
+                r.finish(Status.NEXT)
+
+    def _count_changes(self, stored: Value, host: Value) -> Value:
+        """A bit for each byte that differs from memory."""
+        new = stored.as_bytes()
+        changes = new.ne(host.load("i8", new.lanes)).mask()
+        self.r.launch["changes"].add(changes.ne(0).to("i64"))
+        return changes
+
     def store(self, address: Value, host: Value, elements: list[Value]) -> None:
         places = [host + index * self.size // len(elements) for index in range(len(elements))]
-        if self.space not in ("shared", "local"):
-            self.record(address, host, self.r.join(elements).as_bytes().ne(host.load("i8", self.size)).mask())
+        self.record(address, host, self.r.join(elements))
         for place, element in zip(places, elements, strict=True):
             place.store(element)
 

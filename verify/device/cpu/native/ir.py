@@ -318,6 +318,14 @@ class Function:
         self._stack.append(f"{pointer.name} = alloca [{max(size, 1)} x i8], align 64")
         return pointer
 
+    def spilled(self, *values: Value) -> Value:
+        """A pointer to the values, one after another. All have one type."""
+        size = max(values[0].lanes, 1) * values[0].width // 8
+        pointer = self.allocate(size * len(values))
+        for index, value in enumerate(values):
+            (pointer + index * size).store(value)
+        return pointer
+
     def variable(self, start: Value) -> Variable:
         variable = Variable(self.allocate(max(start.lanes, 1) * -(-start.width // 8)), start.kind, start.lanes)
         variable.set(start)

@@ -83,10 +83,13 @@ class Shadow:
         self.stamp = (self.segment << SEGMENT_SHIFT).to("i32") | (_ATOMIC if Access.ATOMIC in access else 0)
         # A compare-and-swap loop starts from a plain read, and goes round again if that was stale.
         self._changed_flag = 0 if Access.COMPARES in access else _CHANGED
+        # A shadow before and after the last contested read. Its neighbours mostly have the same history.
+        self._before, self._after = (r.variable(r.constant(0, "i64")) for _ in range(2))
 
     def touch(self, region: Record, offset: Value, address: Value, size: int, changes: Value | None) -> None:
         """`changes` has a bit for each byte that a write alters."""
         r, cells = self.r, region["shadow"].get()
+        flags = None if changes is None else r.spilled(changes.to(f"i{max(size, 8)}"))
         with r.when(cells.cast("ptrtoint", "i64").ne(0)):
             shift = region["granule_shift"].get()
             granule = shift.like(1) << shift
@@ -95,7 +98,10 @@ class Shadow:
             with r.forever() as (_, done):
                 start = position.get()
                 cell = cells + (start >> shift) * SHADOW_BYTES
-                changed = None if changes is None else (changes.to("i64") >> start & (start.like(1) << granule) - 1)
+                changed = None
+                if flags is not None:
+                    byte = (flags + (start >> 3)).load("i8").to("i64")  # a granule is at most 8 bytes
+                    changed = byte >> (start & 7) & (start.like(1) << granule) - 1
                 self._touch(Variable(cell, "i32"), Variable(cell + 4, "i32"), address + start, changed)
                 with r.when(position.add(granule) >= size):
                     r.jump(done)
@@ -134,10 +140,14 @@ class Shadow:
             _log(r, Event.CONFLICT, other=other, address=address, place=place, access=self.access)
 
     def _read(self, writer: Variable, reader: Variable, address: Value) -> None:
-        wrote, read = writer.get(), reader.get()
-        with self.r.when(self._recent(wrote) & wrote.has(_CHANGED)):
-            self._conflict(wrote, address)
-        reader.set(self._foreign(read).where(read, self.stamp))
+        wrote, read, both = writer.get(), reader.get(), Variable(writer.pointer, "i64")
+        with self.r.when(both.get().ne(self._before.get())):
+            self._before.set(both.get())
+            with self.r.when(self._recent(wrote) & wrote.has(_CHANGED)):
+                self._conflict(wrote, address)
+            reader.set(self._foreign(read).where(read, self.stamp))
+            self._after.set(both.get())
+        both.set(self._after.get())
 
     def _write(self, writer: Variable, reader: Variable, address: Value, changed: Value) -> None:
         r, wrote, read = self.r, writer.get(), reader.get()
