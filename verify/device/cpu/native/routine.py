@@ -78,7 +78,10 @@ class Leaf:
             mask = mask if lane is None else lane.like(1) << lane
             slot.store(slot.load("i32") & ~mask | value.splat(LANES).mask() & mask)
         elif lane is None:
-            slot.store(mask.conditions().where(value, slot.load(self.storage, LANES)))
+            with self.routine.when(mask.ne(-1)):
+                slot.store(mask.conditions().where(value, slot.load(self.storage, LANES)))
+            with self.routine.when(mask.eq(-1)):  # without AVX-512, a masked write costs more than most instructions
+                slot.store(value.splat(LANES))
         else:
             (slot + lane * (value.width // 8)).store(value)
 
