@@ -102,3 +102,8 @@ def test_every_field_is_documented():
 
     page = (Path(__file__).parents[2] / "docs" / "result-format.md").read_text(encoding="utf-8")
     assert not {name for name in names(samples.mixed_run()) if not re.search(rf"`{name}(\[\])?`", page)}
+
+
+def test_the_report_from_a_gpu_opens_whole():
+    path = Path(__file__).parents[2] / "reports" / "report.json"
+    assert json.loads(load_run(path).to_json()) == json.loads(path.read_text())
