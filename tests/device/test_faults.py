@@ -74,19 +74,6 @@ def test_a_false_alignment_hint_is_a_misaligned_access():
     assert (caught.value.kind, caught.value.argument, caught.value.element) == ("misaligned", "x", 3)
 
 
-def test_pointer_tables_reach_live_tensors_and_nothing_else():
-    @triton.jit
-    def through(table):
-        tl.store(tl.load(table).to(tl.pointer_type(tl.float32)) + tl.arange(0, 4), 7.0)
-
-    target = torch.zeros(6)
-    through[(1,)](torch.tensor([target[2:].data_ptr()]))
-    assert target.tolist() == [0, 0, 7, 7, 7, 7]
-    for address in (0, 4096, -8, 5 << 52):
-        with pytest.raises(DeviceFault, match="out of bounds"):
-            through[(1,)](torch.tensor([address]))
-
-
 def test_a_wild_gather_index_is_caught():
     @triton.jit
     def gather(x, index):

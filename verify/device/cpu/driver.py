@@ -19,6 +19,7 @@ from verify.device.cpu import specification as card
 from verify.device.cpu.arguments import Packer, pack
 from verify.device.cpu.autotuning import own_autotuning, run_once
 from verify.device.cpu.execute import Execution, Settings
+from verify.device.cpu.pointer_tables import tensors_known_by_address, untag_stored_pointers
 from verify.device.cpu.program import Program
 from verify.device.cpu.triton_cache import own_cache
 from verify.device.faults import DeviceFault, NotModelled
@@ -76,11 +77,13 @@ class _Launcher:
         named = zip(self.source.signature.items(), arguments, strict=True)
         values = [value for (name, kind), argument in named for value in packer.flatten(name, kind, argument)]
         values += [packer.pointer("Triton's scratch memory", self._scratch(math.prod(grid))), 0]
-        for tensor in pretence.tensors_known_by_address():
-            packer.pointer("a tensor passed by its data_ptr()", tensor)
+        for tensor in tensors_known_by_address():
+            packer.regions.add_untagged(tensor)
         parameters = pack(values, program.summary.parameters)
         warps, shared = self.metadata.num_warps, self.metadata.shared
         Execution(program, grid, warps, shared, packer.regions, parameters).run(_settings[-1])
+        if hasattr(self.metadata, "hash"):  # a recorded kernel has none, and stores no pointers
+            untag_stored_pointers(self.metadata.hash, packer.regions)
 
 
 class _Utilities:

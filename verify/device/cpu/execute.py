@@ -84,6 +84,7 @@ class Execution:
             parameter_size=len(parameters),
             regions=ctypes.addressof(self.table),
             region_count=len(self.table),
+            tag_count=regions.tag_count,
             grid=grid,
             programs=math.prod(grid),
             warps=warps,

@@ -41,8 +41,8 @@ class RaceDetector:
         offsets, size = regions.lay_out_shadows(table, smallest_access)
         if size > self._shadows.size:
             self._shadows = sparse_memory(size)
-        for tag, offset in offsets.items():
-            table[tag].shadow = self._shadows.ctypes.data + offset
+        for row, offset in offsets.items():
+            table[row].shadow = self._shadows.ctypes.data + offset
         launch.owners, launch.log = self._owners.ctypes.data, self._log.ctypes.data
         launch.first_segment = launch.next_segment = self._next_segment
         launch.last_segment = self._next_segment + _SEGMENTS_PER_LAUNCH

@@ -6,7 +6,6 @@ torch and the harness itself are told the truth: they would go looking for the c
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import ModuleType
@@ -16,6 +15,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from verify.device.cpu.card_queries import ANSWERS, Event, Stream
+from verify.device.cpu.pointer_tables import note_address_taken
 from verify.device.patches import all_replaced
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -27,10 +27,8 @@ _FACTORIES = (
     "zeros zeros_like"
 )
 _METHODS = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros to"
-_ADDRESSES_KEPT = 1500  # a launch has about 2,000 tags
 
 _active = False
-_known_by_address: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def _deceiving() -> bool:
@@ -112,18 +110,12 @@ def _cpu(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _data_ptr(tensor: torch.Tensor) -> int:
-    # Triton asks for every argument's address, to see how it is aligned.
-    if _deceiving() and tensor.is_cpu and not sys._getframe(1).f_globals.get("__name__", "").startswith("triton."):
-        # A view made just for its address dies at once, so keep the tensor that it looks into.
-        whole = tensor if tensor._base is None else tensor._base
-        _known_by_address[id(whole)] = whole
-    return torch._C.TensorBase.data_ptr(tensor)
-
-
-def tensors_known_by_address() -> list[torch.Tensor]:
-    """Tensors whose address a wrapper has taken. A kernel may reach these through a table of pointers."""
-    latest = list(_known_by_address.values())[-_ADDRESSES_KEPT:]
-    return [tensor for tensor in latest if tensor.untyped_storage().nbytes()]
+    address, caller = torch._C.TensorBase.data_ptr(tensor), sys._getframe(1)
+    # Triton asks for every argument's address, to see how it is aligned. Its generated binder is in no module.
+    by_triton = caller.f_globals.get("__name__", "").startswith("triton.") or caller.f_code.co_name == "dynamic_func"
+    if _deceiving() and tensor.is_cpu and not by_triton:
+        note_address_taken(tensor)
+    return address
 
 
 class _GeneratorType(type):

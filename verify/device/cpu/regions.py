@@ -14,8 +14,8 @@ from verify.device.cpu.native.state import (
     LOCAL_TAG,
     MAX_GAP_AXES,
     PARAMETERS_TAG,
-    TAG_SHIFT,
     Region,
+    start_of,
     tag_of,
 )
 from verify.device.faults import NotModelled
@@ -69,42 +69,63 @@ class View:
         return (run, axes) if len(axes) <= MAX_GAP_AXES else (0, [])
 
 
+def _fits_storage(tensor: torch.Tensor, view: View) -> bool:
+    return not view.size or tensor.storage_offset() * view.item_size + view.size <= tensor.untyped_storage().nbytes()
+
+
 class Regions:
+    """The arguments, which have tagged addresses, and after them the tensors that only a host address reaches."""
+
     def __init__(self) -> None:
-        self._tags: dict[View, int] = {}
+        self.tensors: dict[View, torch.Tensor] = {}
+        self.tagged_starts: dict[View, int] = {}
+        self._rows: dict[View, int] = {}
         self._names: list[str] = []
-        self._alive: list[torch.Tensor] = []
+
+    def _append(self, name: str, tensor: torch.Tensor, view: View) -> None:
+        self._rows[view] = FIRST_TENSOR_TAG + len(self._rows)
+        self._names.append(name)
+        self.tensors[view] = tensor
+
+    @property
+    def tag_count(self) -> int:
+        return FIRST_TENSOR_TAG + len(self.tagged_starts)
 
     def add(self, name: str, tensor: torch.Tensor) -> int:
         """The address that the kernel is given for the tensor."""
         view = View.of(tensor)
-        if view not in self._tags:
-            if view.size and (tensor.storage_offset() * view.item_size + view.size > tensor.untyped_storage().nbytes()):
+        if view not in self._rows:
+            if not _fits_storage(tensor, view):
                 raise ValueError(f"The tensor passed as `{name}` reaches past the end of its storage.")
-            if FIRST_TENSOR_TAG + len(self._tags) >= LOCAL_TAG:
-                raise NotModelled(f"The CPU device cannot follow more than {len(self._tags)} tensors in one launch.")
-            self._tags[view] = FIRST_TENSOR_TAG + len(self._tags)
-            self._names.append(name)
-            self._alive.append(tensor)
-        return self._start(view)
+            if self.tag_count >= LOCAL_TAG:
+                raise NotModelled(f"The CPU device cannot follow more than {len(self._rows)} tensors in one launch.")
+            self._append(name, tensor, view)
+            self.tagged_starts[view] = start_of(self._rows[view]) + view.host % 4096
+        return self.tagged_starts[view]
+
+    def add_untagged(self, tensor: torch.Tensor) -> None:
+        """Call after the last `add`."""
+        view = View.of(tensor)
+        if view not in self._rows and _fits_storage(tensor, view):
+            self._append("a tensor passed by its address", tensor, view)
 
     def _start(self, view: View) -> int:
-        return (self._tags[view] << TAG_SHIFT) + view.host % 4096
+        return self.tagged_starts.get(view, view.host)
 
     def find(self, address: int) -> tuple[str, View, int] | None:
-        """The argument that an address derives from, and the offset into it in bytes."""
-        index = tag_of(address) - FIRST_TENSOR_TAG
-        if not 0 <= index < len(self._names):
-            return None
-        view = list(self._tags)[index]
-        return self._names[index], view, address - self._start(view)
+        """The tensor that an address derives from, and the offset into it in bytes."""
+        for name, (view, row) in zip(self._names, self._rows.items(), strict=True):
+            offset = address - self._start(view)
+            if tag_of(address) == row if view in self.tagged_starts else 0 <= offset < view.size:
+                return name, view, offset
+        return None
 
     def table(self, parameters: np.ndarray, constants: np.ndarray) -> ctypes.Array[Region]:
-        table = (Region * (FIRST_TENSOR_TAG + len(self._tags)))()
+        table = (Region * (FIRST_TENSOR_TAG + len(self._rows)))()
         for tag, data in ((PARAMETERS_TAG, parameters), (CONSTANTS_TAG, constants)):
-            table[tag] = Region(host=data.ctypes.data, start=tag << TAG_SHIFT, size=data.size)
-        for view, tag in self._tags.items():
-            region = table[tag]
+            table[tag] = Region(host=data.ctypes.data, start=start_of(tag), size=data.size)
+        for view, row in self._rows.items():
+            region = table[row]
             region.host, region.start, region.size = view.host, self._start(view), view.size
             region.run, axes = view.gaps()
             region.axes = len(axes)
@@ -113,10 +134,10 @@ class Regions:
         return table
 
     def lay_out_shadows(self, table: ctypes.Array[Region], smallest_access: int) -> tuple[dict[int, int], int]:
-        """Each tag's offset in the shadow memory, and the bytes needed. Tensors that overlap share their shadows."""
+        """Each row's offset in the shadow memory, and the bytes needed. Tensors that overlap share their shadows."""
         groups: list[list[View]] = []
         end = 0
-        for view in sorted((view for view in self._tags if view.size), key=lambda view: view.host):
+        for view in sorted((view for view in self._rows if view.size), key=lambda view: view.host):
             if view.host >= end:
                 groups.append([])
             groups[-1].append(view)
@@ -125,7 +146,7 @@ class Regions:
         for group in groups:
             granule = min(8, smallest_access, *(view.item_size for view in group))
             for view in group:
-                table[self._tags[view]].granule_shift = granule.bit_length() - 1
-                offsets[self._tags[view]] = used + (view.host - group[0].host) // granule * SHADOW_BYTES
+                table[self._rows[view]].granule_shift = granule.bit_length() - 1
+                offsets[self._rows[view]] = used + (view.host - group[0].host) // granule * SHADOW_BYTES
             used += (max(view.host + view.size for view in group) - group[0].host) // granule * SHADOW_BYTES + 64
         return offsets, used

@@ -6,7 +6,7 @@ from functools import reduce
 
 from verify.device.cpu.native.ir import Value, Variable
 from verify.device.cpu.native.routine import Routine, Unsupported, type_width
-from verify.device.cpu.native.state import LOCAL_TAG, PARAMETERS_TAG, SHARED_TAG, TAG_SHIFT
+from verify.device.cpu.native.state import LOCAL_TAG, PARAMETERS_TAG, SHARED_TAG, start_of
 
 Writer = Callable[[Routine], None]
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
@@ -199,7 +199,7 @@ def _convert_address(r: Routine) -> None:
     address, to_space = r.read(1), r.take("to")
     if tag and address.width != 64:
         raise Unsupported
-    r.write(address if not tag else address & 0xFFFFFFFF | (0 if to_space else tag << TAG_SHIFT))
+    r.write(address if not tag else address & 0xFFFFFFFF | (0 if to_space else start_of(tag)))
 
 
 def _logic(operation: Callable[[Value, Value], Value]) -> Writer:

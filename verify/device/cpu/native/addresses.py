@@ -60,27 +60,28 @@ class Memory:
     def __init__(self, r: Routine, space: str, size: int, access: Access) -> None:
         self.r, self.space, self.size, self.access = r, space, size, access
         self.shadow = Shadow(r, access)
-        self.regions, self.region_count = r.launch["regions"].get(), r.launch["region_count"].get()
-        # The region, offset and tagged address of the global access that was last located.
-        self._found = [r.variable(start) for start in (self.regions, self.region_count, self.region_count)]
+        self.regions, self.tag_count = r.launch["regions"].get(), r.launch["tag_count"].get()
+        # The region, offset and address of the global access that was last located.
+        self._found = [r.variable(start) for start in (self.regions, self.tag_count, self.tag_count)]
 
     def _region(self, tag: Value) -> Record:
         return Record(Region, self.regions + tag * ctypes.sizeof(Region))
 
     def _names_region(self, tag: Value) -> Value:
-        return tag - 1 < self.region_count - 1
+        return tag - 1 < self.tag_count - 1
 
     def _find(self, address: Value) -> tuple[Record, Value]:
-        """The region of a global address, and the address in its tagged form."""
+        """The region of a global address, and the address as that region counts it."""
         r = self.r
         tag, tagged = r.variable(tag_of(address)), r.variable(address)
         with r.when(~self._names_region(tag.get())):
             # A pointer that the kernel loaded from a tensor has no tag. Region 0 is empty, so a miss faults.
             tag.set(UNTAGGED)
-            with r.count(self.region_count - FIRST_TENSOR_TAG) as index:
+            with r.count(r.launch["region_count"].get() - FIRST_TENSOR_TAG) as index:
                 region = self._region(index + FIRST_TENSOR_TAG)
                 offset = address - region["host"].get().cast("ptrtoint", "i64")
-                with r.when((offset < region["size"].get()) & tag.get().eq(UNTAGGED)):
+                # The last match wins: a whole tensor comes after the arguments that are views of it.
+                with r.when(offset < region["size"].get()):
                     tag.set(index + FIRST_TENSOR_TAG)
                     tagged.set(region["start"].get() + offset)
         return self._region(tag.get()), tagged.get()

@@ -26,6 +26,12 @@ CONVERGING = 1 << 30  # added to the rank of an instruction that needs the whole
 NOTHING_PARKED = 0x7FFFFFFF
 
 
+def start_of(tag: int) -> int:
+    """Each tag starts somewhere else in its range, so no round number or round jump lands in a region."""
+    scattered = tag * 162013 % (1 << 18)  # 2^18 over the golden ratio
+    return (tag << TAG_SHIFT) + (scattered << 32)
+
+
 def tag_of(address: Any) -> Any:
     """The nearest tag, so that a negative offset keeps its tensor's. Takes an int or a `Value`."""
     return (address + (1 << TAG_SHIFT - 1)) >> TAG_SHIFT
@@ -78,14 +84,14 @@ def _fields(words: str, pointers: str = "", **arrays: int) -> list[tuple[str, An
 
 
 class Region(ctypes.Structure):
-    """What one tag may touch. A view with gaps lists its axes, widest stride first, and the bytes of a dense run."""
+    """One tensor's memory. A view with gaps lists its axes, widest stride first, and the bytes of a dense run."""
 
     _fields_ = _fields("start size granule_shift axes run", "host shadow", strides=MAX_GAP_AXES, sizes=MAX_GAP_AXES)
 
 
 class Launch(ctypes.Structure):
     _fields_ = _fields(
-        "region_count parameter_size programs next_program reverse warps warp_size shared_size local_size "
+        "region_count tag_count parameter_size programs next_program reverse warps warp_size shared_size local_size "
         "local_offset changes first_segment next_segment last_segment log_length log_capacity "
         "fault_place fault_address fault_size fault_access fault_segment",
         "code parameters regions owners log",

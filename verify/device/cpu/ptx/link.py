@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from verify.device.cpu.native.state import CONSTANTS_TAG, PARAMETERS_TAG, SHARED_START, TAG_SHIFT
+from verify.device.cpu.native.state import CONSTANTS_TAG, PARAMETERS_TAG, SHARED_START, start_of
 from verify.device.cpu.ptx.syntax import (
     Body,
     Instruction,
@@ -40,7 +40,7 @@ class _Linker:
         for symbol in module.kernel.parameters:
             offset = self.layout.reserve("kernel", symbol)
             self.layout.parameters.append((offset, symbol.size))
-            self.addresses[symbol] = (PARAMETERS_TAG << TAG_SHIFT) + offset
+            self.addresses[symbol] = start_of(PARAMETERS_TAG) + offset
 
     def expand(self, body: Body, callers: tuple[str, ...] = ()) -> Body:
         flat: Body = []
@@ -65,7 +65,7 @@ class _Linker:
             if symbol.space in ("global", "const"):
                 offset = layout.reserve("global", symbol)
                 layout.constants = layout.constants.ljust(offset, b"\0") + symbol.content.ljust(symbol.size, b"\0")
-                self.addresses[symbol] = (CONSTANTS_TAG << TAG_SHIFT) + offset
+                self.addresses[symbol] = start_of(CONSTANTS_TAG) + offset
             elif symbol.space != "shared":
                 self.addresses[symbol] = layout.reserve("local", symbol)
             elif symbol.size:
