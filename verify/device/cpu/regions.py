@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from verify.device.cpu.native.state import (
     LOCAL_TAG,
     MAX_GAP_AXES,
     PARAMETERS_TAG,
+    UNTAGGED,
     Region,
     start_of,
     tag_of,
@@ -73,60 +75,65 @@ def _fits_storage(tensor: torch.Tensor, view: View) -> bool:
     return not view.size or tensor.storage_offset() * view.item_size + view.size <= tensor.untyped_storage().nbytes()
 
 
+class Entry(NamedTuple):
+    """A tensor in the table of regions. `start` is the address at which the kernel finds it."""
+
+    name: str
+    tensor: torch.Tensor
+    row: int
+    start: int
+
+    @property
+    def tagged(self) -> bool:
+        return tag_of(self.start) != UNTAGGED
+
+
 class Regions:
-    """The arguments, which have tagged addresses, and after them the tensors that only a host address reaches."""
+    """The arguments, whose rows are their tags, and after them the tensors that only a host address reaches."""
 
     def __init__(self) -> None:
-        self.tensors: dict[View, torch.Tensor] = {}
-        self.tagged_starts: dict[View, int] = {}
-        self._rows: dict[View, int] = {}
-        self._names: list[str] = []
+        self.entries: dict[View, Entry] = {}
 
-    def _append(self, name: str, tensor: torch.Tensor, view: View) -> None:
-        self._rows[view] = FIRST_TENSOR_TAG + len(self._rows)
-        self._names.append(name)
-        self.tensors[view] = tensor
+    @property
+    def _row_count(self) -> int:
+        return FIRST_TENSOR_TAG + len(self.entries)
 
     @property
     def tag_count(self) -> int:
-        return FIRST_TENSOR_TAG + len(self.tagged_starts)
+        return FIRST_TENSOR_TAG + sum(entry.tagged for entry in self.entries.values())
 
     def add(self, name: str, tensor: torch.Tensor) -> int:
         """The address that the kernel is given for the tensor."""
-        view = View.of(tensor)
-        if view not in self._rows:
+        view, tag = View.of(tensor), self._row_count
+        if view not in self.entries:
             if not _fits_storage(tensor, view):
                 raise ValueError(f"The tensor passed as `{name}` reaches past the end of its storage.")
-            if self.tag_count >= LOCAL_TAG:
-                raise NotModelled(f"The CPU device cannot follow more than {len(self._rows)} tensors in one launch.")
-            self._append(name, tensor, view)
-            self.tagged_starts[view] = start_of(self._rows[view]) + view.host % 4096
-        return self.tagged_starts[view]
+            if tag >= LOCAL_TAG:
+                raise NotModelled(f"The CPU device cannot follow more than {len(self.entries)} tensors in one launch.")
+            self.entries[view] = Entry(name, tensor, tag, start_of(tag) + view.host % 4096)
+        return self.entries[view].start
 
     def add_untagged(self, tensor: torch.Tensor) -> None:
         """Call after the last `add`."""
         view = View.of(tensor)
-        if view not in self._rows and _fits_storage(tensor, view):
-            self._append("a tensor passed by its address", tensor, view)
-
-    def _start(self, view: View) -> int:
-        return self.tagged_starts.get(view, view.host)
+        if view not in self.entries and _fits_storage(tensor, view):
+            self.entries[view] = Entry("a tensor passed by its address", tensor, self._row_count, view.host)
 
     def find(self, address: int) -> tuple[str, View, int] | None:
         """The tensor that an address derives from, and the offset into it in bytes."""
-        for name, (view, row) in zip(self._names, self._rows.items(), strict=True):
-            offset = address - self._start(view)
-            if tag_of(address) == row if view in self.tagged_starts else 0 <= offset < view.size:
-                return name, view, offset
+        for view, entry in self.entries.items():
+            offset = address - entry.start
+            if 0 <= offset < view.size or (entry.tagged and tag_of(address) == entry.row):
+                return entry.name, view, offset
         return None
 
     def table(self, parameters: np.ndarray, constants: np.ndarray) -> ctypes.Array[Region]:
-        table = (Region * (FIRST_TENSOR_TAG + len(self._rows)))()
+        table = (Region * self._row_count)()
         for tag, data in ((PARAMETERS_TAG, parameters), (CONSTANTS_TAG, constants)):
             table[tag] = Region(host=data.ctypes.data, start=start_of(tag), size=data.size)
-        for view, row in self._rows.items():
-            region = table[row]
-            region.host, region.start, region.size = view.host, self._start(view), view.size
+        for view, entry in self.entries.items():
+            region = table[entry.row]
+            region.host, region.start, region.size = view.host, entry.start, view.size
             region.run, axes = view.gaps()
             region.axes = len(axes)
             for axis, (stride, length) in enumerate(axes):
@@ -137,7 +144,7 @@ class Regions:
         """Each row's offset in the shadow memory, and the bytes needed. Tensors that overlap share their shadows."""
         groups: list[list[View]] = []
         end = 0
-        for view in sorted((view for view in self._rows if view.size), key=lambda view: view.host):
+        for view in sorted((view for view in self.entries if view.size), key=lambda view: view.host):
             if view.host >= end:
                 groups.append([])
             groups[-1].append(view)
@@ -146,7 +153,8 @@ class Regions:
         for group in groups:
             granule = min(8, smallest_access, *(view.item_size for view in group))
             for view in group:
-                table[self._rows[view]].granule_shift = granule.bit_length() - 1
-                offsets[self._rows[view]] = used + (view.host - group[0].host) // granule * SHADOW_BYTES
+                row = self.entries[view].row
+                table[row].granule_shift = granule.bit_length() - 1
+                offsets[row] = used + (view.host - group[0].host) // granule * SHADOW_BYTES
             used += (max(view.host + view.size for view in group) - group[0].host) // granule * SHADOW_BYTES + 64
         return offsets, used
