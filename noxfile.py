@@ -60,7 +60,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session
 def liger(session: nox.Session) -> None:
     """Check the Liger-Kernel library."""
-    python = install(session, ".", "liger-kernel")
+    python = install(session, ".", "liger-kernel", "packaging")  # Liger imports packaging and does not require it
     triton_verify(session, python, "fuzz", "examples/liger.py", "--out", str(REPORTS / "liger"))
 
 
