@@ -8,7 +8,7 @@ import pytest
 from tests.render import samples
 from tests.render.test_reader import UNREADABLE, deviating, long_run, opened, shown
 from verify.render import choosing
-from verify.results.functions import AgainstBound, FunctionResult, Ranges
+from verify.results.functions import AgainstBound, FunctionResult, Ranges, SpecialValues
 from verify.results.kernels import Accuracy, Coverage, Limit
 from verify.results.run import Unfinished
 
@@ -70,6 +70,15 @@ def test_only_ways_to_compute_the_same_value_stand_together():
     assert [choosing.computed_by(name) for name in names.split()] == [*["div"] * 4, "div_rz", "exp2", "my.py:div"]
 
 
+@pytest.mark.parametrize(("ulp", "remarks"), [(0.5000003, ""), (8388563, "flushes subnormals to zero")])
+def test_a_way_that_loses_only_the_smallest_subnormal_is_not_said_to_flush(ulp, remarks):
+    zero = replace(samples.function().worst[0], result="0x0p+0", ulp=ulp)
+    [[way, _]] = choosing.choices(
+        samples.run(samples.function(specials=[SpecialValues("flushed", 1, 0, None, [zero])]))
+    ).values()
+    assert way.remarks == remarks
+
+
 def test_several_cards_an_unchecked_way_and_an_interrupted_run(show):
     lost = FunctionResult("libdevice.fast_expf", ["float32"], "unchecked", message="not modelled", target="sm_80")
     stopped = [Unfinished(f"libdevice.f{index}(float32)", "interrupted", "") for index in range(9)]
@@ -102,6 +111,7 @@ def test_a_row_says_when_only_subnormals_break(show):
     regions = {"a": "0x1p-149 <= |x| <= 0x1.fffffcp-127", "b": "0 <= |x| <= 0x1p-40"}
     page = show(samples.run(*(replace(deviating(name, region=text), **far) for name, text in regions.items())))
     assert page.locator(".row .tag").all_inner_texts() == ["breach only at subnormals", "breach at special values"]
+    assert "2e+09 steps, where it must be exact" in page.inner_text(".row .bound")
 
 
 def test_kernel_figures_follow_the_dtype_filter_and_do_not_flatter_a_failure(show):

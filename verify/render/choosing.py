@@ -67,7 +67,9 @@ def _cheapness(function: FunctionResult) -> float:
 
 
 def _way(function: FunctionResult) -> Way:
-    flushes = any(each.kind == "flushed" and each.count for each in function.specials)
+    # The worst are kept. A zero within one ULP is the smallest subnormal rounded down, by code that keeps the others.
+    flushed = [case for each in function.specials if each.kind == "flushed" for case in each.examples]
+    flushes = any(case.ulp is None or case.ulp >= 1 for case in flushed)
     remarks = [
         *[function.verdict] * (function.verdict in ("fail", "unchecked")),
         *["flushes subnormals to zero"] * flushes,

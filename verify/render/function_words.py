@@ -86,11 +86,9 @@ def _beside(error: float, limit: float, measure: str) -> str:
     if error == limit == 0:
         return "exact"
     unit = "step" if (measure, error if error > limit else limit) == ("steps", 1) else measure
-    return (
-        f"{figure(error)} {unit}, over {figure(limit)}"
-        if error > limit
-        else f"{figure(error)} of {figure(limit)} {unit}"
-    )
+    if error <= limit:
+        return f"{figure(error)} of {figure(limit)} {unit}"
+    return f"{figure(error)} {unit}, " + (f"over {figure(limit)}" if limit else "where it must be exact")
 
 
 def decimal(text: str, dtype: str) -> str:
