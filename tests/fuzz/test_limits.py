@@ -165,6 +165,43 @@ def test_an_ignored_stride_is_one_finding_at_its_load_and_its_declaration_settle
     assert verify.check(scale, torch.mul, "n, n -> n", **options, **declared).passed
 
 
+@triton.jit
+def borrowing_kernel(x, y, out, x_stride, y_stride):
+    at = tl.program_id(0).to(tl.int64)
+    left = tl.load(x + at * x_stride)
+    right = tl.load(y + at * x_stride)
+    tl.store(out + at, left * right)
+
+
+def test_a_tensor_that_is_read_with_the_strides_of_another_is_told_so():
+    def product(x, y):
+        borrowing_kernel[(len(x),)](x, y, out := x.new_empty(len(x)), x.stride(0), y.stride(0))
+        return out
+
+    options = {"dtypes": ["float32"], "dims": {"n": Dim(min=1, max=40)}, "examples": 40, "out": None}
+    (finding,) = verify.check(product, torch.mul, "n, n -> n", **options).findings
+    assert "`y` is read with the strides of `x`" in finding.message and finding.source.startswith("right =")
+    declared = eval(f"dict({finding.advice.partition('declare ')[2]})")
+    assert verify.check(product, torch.mul, "n, n -> n", **options, **declared).passed
+
+
+def test_a_view_that_stays_in_bounds_gets_its_cause_and_line_from_the_twin():
+    @triton.jit
+    def corner_kernel(x, out, row_stride, column_stride):
+        first = tl.load(x + tl.minimum(row_stride, 0))
+        second = tl.load(x + tl.minimum(column_stride, 1))
+        tl.store(out, first + second)
+
+    def corner(x):
+        corner_kernel[(1,)](x, out := x.new_empty(()), *x.stride())
+        return out
+
+    options = {"dims": dict.fromkeys("mn", Dim(min=2, max=9)), "operands": {"x": Operand(layouts=["transposed"])}}
+    result = verify.check(corner, lambda x: x[0, 0] + x[0, 1], "m n ->", **options, examples=8, out=None)
+    (finding,) = (each for each in result.findings if each.severity == "fail")
+    assert finding.cause == "formula" and finding.location and "goes away with x contiguous" in finding.advice
+
+
 def test_a_size_that_is_taken_for_granted_is_one_finding():
     def function(x):
         negate_kernel[(1,)](x.contiguous(), out := x.new_empty(len(x)), 48)

@@ -31,6 +31,7 @@ from verify.twin.questions.causes import Explanation, NumericalCause, explain
 from verify.twin.questions.specimen import Specimen
 from verify.twin.questions.tight import check_tightly
 
+_NUMERICAL = (*WRONG_VALUES, Kind.GRADIENT)
 _SECONDS_A_RUN = 1.5
 _ROOMY_SIZES = (37, 5, 19, 3)  # unequal, so that one size cannot stand in for another
 
@@ -49,7 +50,7 @@ def attributed(
         return replace(
             finding, advice=advice, location=portable(str(line or ""), context), source=line.text if line else ""
         )
-    if problem.kind not in (*WRONG_VALUES, Kind.GRADIENT) or report.outcome.error is not None:
+    if problem.kind not in _NUMERICAL or report.outcome.error is not None:
         return finding
     runs = report.runs if problem.example is None else _runs_of(problem.example, report.runs)
     if runs is None or runs.first.error is not None:
@@ -65,6 +66,11 @@ def attributed(
     if found.line is None:
         return finding
     return replace(finding, location=portable(str(found.line), context), source=found.line.text)
+
+
+def misaddressed(finding: Finding) -> Finding:
+    """No twin is needed to tell that the wrong element is wrong in float64 too."""
+    return replace(finding, cause=str(NumericalCause.FORMULA)) if finding.kind in _NUMERICAL else finding
 
 
 def _without_a_kernel(result: str, runs: Runs) -> str:

@@ -11,7 +11,7 @@ from verify.errors import UsageError
 from verify.fuzz.checks import variation_for
 from verify.fuzz.examples.sources import example_for, shrink_drawn
 from verify.fuzz.examples.subject import Subject
-from verify.fuzz.findings.attributing import attributed
+from verify.fuzz.findings.attributing import attributed, misaddressed
 from verify.fuzz.findings.explaining import Explainer
 from verify.fuzz.findings.observing import note_problem
 from verify.fuzz.findings.refusals import Refusals
@@ -127,8 +127,12 @@ def _diagnosed(subject: Subject, ticket: Ticket, inquiry: Inquiry, examine: Exam
         cause = explainer.assumed and f"the size {explainer.assumed}"
     note_problem(diagnosis, subject, problem, report.example, report, save=True)
     finding = diagnosis.findings[problem.symptom]
-    if not cause:
+    if views and views.located:
+        finding = misaddressed(finding)
+    elif views or not cause:
         finding = attributed(finding, problem, report, witness, examine, subject.context)
+        if views and finding.advice != problem.advice:
+            finding.advice = f"{problem.advice} {finding.advice}"
     if granting := _GRANTING.search(finding.advice):
         finding.advice = finding.advice.replace(granting[0], "")
         lines = re.findall(r'"([^"]*)": "why"', granting[2])

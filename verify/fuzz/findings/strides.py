@@ -3,8 +3,7 @@
 An axis that is expanded has memory for one index only. So code that ignores its stride faults, at the very access.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from verify.base.lines import Line
@@ -54,29 +53,45 @@ def blamed_on(views: list[str], problem: Problem, report: Report) -> tuple[Probl
     sizes = project(example.domain, {name: max(size, 2) for name, size in example.sizes.items()})
     plain = replace((sizes and with_sizes(example, sizes)) or example, incoming=Layout())
     plain = plain.with_arguments(layout=Layout())
-    faults = dict(_ignored(runs, plain)) if runs.run(plain).error is None else {}
-    if (name := next((name for name in views if name in faults), None)) is None:
+    faults = _ignored(runs, plain) if runs.run(plain).error is None else {}
+    lenders = {name: lender for name in faults if (lender := _lender(runs, plain, name, faults))}
+    misread = [name for name in views if name in faults] + [name for name in lenders if lenders[name] in views]
+    if not misread:
         advice = f"This goes away with {either(views, 'and')} contiguous. {_ASSUMED}"
         condition = f"only when {either(views)} is not contiguous"
         return replace(problem, advice=advice, condition=condition), Views(views, located=False)
-    axes = [axis for axis, layout in (("first", _FIRST), ("last", _LAST)) if _fault(runs, plain, name, layout)]
-    line = Line(faults[name].file, faults[name].line)
+    name, line = misread[0], Line(faults[misread[0]].file, faults[misread[0]].line)
     verb = "written" if "store" in line.text and "load" not in line.text else "read"
-    what = f"{verb} as if it were contiguous" if len(axes) > 1 else f"{verb} without regard to one of its strides"
-    what = f"{verb} without the stride of its {axes[0]} axis" if len(axes) == 1 else what
+    how = f"with the strides of `{lenders[name]}`" if name in lenders else _without_which(runs, plain, name)
     alike = [other for other in faults if (other == INCOMING) == (name == INCOMING)]
     label = name if name == INCOMING else f"`{name}`"
-    if others := [f"`{other}`" for other in alike if other != name]:
+    if others := [f"`{other}`" for other in alike if other != name and lenders.get(other) == lenders.get(name)]:
         label += f", like {either(others, 'and')},"
+    alike = list(dict.fromkeys([*alike, *(lenders[other] for other in alike if other in lenders)]))
     problem = replace(
         problem,
-        message=f"{label} is {what}, so {problem.message}",
+        message=f"{label} is {verb} {how}, so {problem.message}",
         location=str(line),
         source=line.text,
         condition=f"only when {either(alike)} is not contiguous",
         advice=f"Pass the strides to the kernel, or call .contiguous() on {either(alike, 'and')} in the wrapper.",
     )
     return problem, Views(list(dict.fromkeys([*alike, *views])), located=True)
+
+
+def _lender(runs: Runs, plain: Example, name: str, ignored: Collection[str]) -> str | None:
+    """The operand by whose strides this one is addressed: with both expanded, nothing goes astray."""
+    shapes = {each: argument.data.shape for each, argument in plain.arguments.items()}
+    others = [each for each in _may_be_views(plain) if each not in ignored and each in shapes]
+    alike = (each for each in others if shapes[each] == shapes.get(name))
+    return next((each for each in alike if _error(runs, plain, [name, each], _ALL) is None), None)
+
+
+def _without_which(runs: Runs, plain: Example, name: str) -> str:
+    axes = [axis for axis, layout in (("first", _FIRST), ("last", _LAST)) if _fault(runs, plain, name, layout)]
+    if len(axes) == 1:
+        return f"without the stride of its {axes[0]} axis"
+    return "as if it were contiguous" if axes else "without regard to one of its strides"
 
 
 def without_views(names: list[str], example: Example) -> Declaration | None:
@@ -88,21 +103,26 @@ def without_views(names: list[str], example: Example) -> Declaration | None:
     return Declaration("If no caller passes a view, declare {}", operands=operands, incoming=incoming)
 
 
-def _ignored(runs: Runs, plain: Example) -> Iterator[tuple[str, DeviceFault]]:
-    """Of the tensors that the contract lets be views."""
+def _may_be_views(plain: Example) -> list[str]:
     domain = plain.domain
     names = [name for name in plain.arguments if list(domain.layouts(name)) != [CONTIGUOUS]]
-    if plain.wants_gradients and list(domain.incoming.layouts or ()) != [CONTIGUOUS]:
-        names.append(INCOMING)
-    return ((name, fault) for name in names if (fault := _fault(runs, plain, name, _ALL)))
+    return names + [INCOMING] * (plain.wants_gradients and list(domain.incoming.layouts or ()) != [CONTIGUOUS])
+
+
+def _ignored(runs: Runs, plain: Example) -> dict[str, DeviceFault]:
+    return {name: fault for name in _may_be_views(plain) if (fault := _fault(runs, plain, name, _ALL))}
 
 
 def _fault(runs: Runs, plain: Example, name: str, layout: Layout) -> DeviceFault | None:
-    with suppress(TooCostly):
-        error = runs.run(_laid_out(plain, [name], layout), thrifty=True).error
-        if isinstance(error, DeviceFault) and error.kind == Kind.OUT_OF_BOUNDS and error.line:
-            return error
-    return None
+    error = _error(runs, plain, [name], layout)
+    return error if isinstance(error, DeviceFault) and error.kind == Kind.OUT_OF_BOUNDS and error.line else None
+
+
+def _error(runs: Runs, plain: Example, names: Sequence[str], layout: Layout) -> BaseException | None:
+    try:
+        return runs.run(_laid_out(plain, names, layout), thrifty=True).error
+    except TooCostly as error:
+        return error
 
 
 def _laid_out(example: Example, names: Sequence[str], layout: Layout) -> Example:
