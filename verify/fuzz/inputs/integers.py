@@ -11,7 +11,7 @@ import torch
 from verify.fuzz.inputs.asking import CLEARLY, Answer, Asker, Shapes, Unsure, Uses, as_code, filled_with, is_length
 from verify.fuzz.inputs.dtypes import dtype_name
 from verify.fuzz.inputs.sequences import COUNTS, INDEX_DTYPES, OFFSETS, Cut
-from verify.fuzz.inputs.ties import integers_of
+from verify.fuzz.inputs.size_arguments import integers_of
 from verify.fuzz.model.contract import Dim, Operand
 from verify.fuzz.model.signature import ANY_RANK, Sizes, names_in, size_of
 

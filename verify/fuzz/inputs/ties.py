@@ -10,14 +10,14 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from difflib import SequenceMatcher
 from itertools import combinations, combinations_with_replacement, count, islice, permutations, product
 
 import torch
 
-from verify.fuzz.inputs.asking import Answer, Asker, Change, Shapes, Unsure, disturbed, is_length
+from verify.fuzz.inputs.asking import Answer, Asker, Change, Shapes, Unsure, disturbed
 from verify.fuzz.inputs.dtypes import differences
-from verify.fuzz.inputs.sequences import COUNTS, INDEX_DTYPES, LARGEST, OFFSETS, STARTS, STEP, SUM, Slot, measured
+from verify.fuzz.inputs.sequences import OFFSETS, Slot
+from verify.fuzz.inputs.size_arguments import derived_integers, integers_of, may_be_a_size
 from verify.fuzz.model.call import leaves
 from verify.fuzz.model.contract import Dim
 from verify.fuzz.model.signature import ANY_RANK, ANY_SIZE, Sizes, admits, dimension_names, names_in, size_of
@@ -29,62 +29,6 @@ PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31)
 _HIGH = 523
 _BLOCKS = (2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_PARTS, _MOST_TIES = 48, 40
-_RATIO = re.compile(r"group_(num|size)|kv_group|ratio|_per_|rep(eat)?s?$", re.IGNORECASE)
-_NO_SIZE = re.compile(r"block|chunk|tile|warps|stages|seed|^(dims?|axis|axes)\b", re.IGNORECASE)
-
-
-def integers_of(asker: Asker) -> dict[str, int]:
-    """The integer arguments that may be sizes."""
-    given = leaves(asker.domain.blanks, asker.domain.positional)
-    skipped = {*asker.held, *asker.contract.params, asker.contract.random}
-    return {name: x for name, x in given.items() if type(x) is int and x > 1 and name not in skipped}
-
-
-def _may_be_a_size(asker: Asker, name: str, value: int) -> bool:
-    """A ratio of two sizes, such as of query heads to key heads, equals a third only by chance."""
-    sizes = {size for x in asker.tensors.values() for size in x.shape if size > 1}
-    return not _NO_SIZE.search(name) and not (_RATIO.search(name) and any(size * value in sizes for size in sizes))
-
-
-def derived_integers(asker: Asker, shapes: Shapes) -> dict[str, str]:
-    """Those that count a tensor's elements or rows, or give the longest or the sum of some lengths."""
-    known, strided = {}, any("stride" in name.lower() for name in integers_of(asker))
-    for name, x in reversed(asker.tensors.items()):
-        parts = [slice(None), slice(-1), *(slice(at, None) for at in range(1, x.dim() * strided))]
-        for axes, shape in ((shapes.axes[name][part], x.shape[part]) for part in parts):
-            if len(axes) > 1 and all(ANY_RANK not in axis for axis in axes):
-                whole = "*".join(axis if axis.isalnum() else f"({axis})" for axis in axes)
-                known[math.prod(shape)] = whole
-    sizes = {size for x in asker.tensors.values() for size in x.shape}
-    known = {value: size for value, size in known.items() if value >= 16 and value not in sizes}
-    integers = {name: value for name, value in integers_of(asker).items() if not _NO_SIZE.search(name)}
-    found = {name: known[value] for name, value in integers.items() if value in known}
-    halves = {
-        size // 2: f"{axis}//2" if axis.isalnum() else f"({axis})//2"
-        for name, x in asker.tensors.items()
-        for axis, size in zip(shapes.axes[name][::-1], x.shape[::-1], strict=False)
-        if names_in(axis) and ANY_RANK not in axis and size % 2 == 0 and size // 2 not in sizes
-    }
-    found |= {name: halves[value] for name, value in integers.items() if "half" in name.lower() and value in halves}
-    for name, value in integers.items():
-        if fitting := sorted(_measures(asker, name, value, is_a_size=value in sizes)):
-            found[name] = fitting[0][-1]
-    return found
-
-
-def _measures(asker: Asker, name: str, value: int, is_a_size: bool) -> Iterator[tuple[int, float, str]]:
-    """What the integer may say of a vector of lengths, after how ill its value and its name fit that."""
-    for other, x in asker.tensors.items():
-        cut = asker.cuts.get(other)
-        if other in asker.held or x.dtype not in INDEX_DTYPES or x.dim() != 1 or (cut and cut.way == STARTS):
-            continue
-        measure, unlike = STEP if cut and cut.way != COUNTS else LARGEST, -SequenceMatcher(a=name, b=other).ratio()
-        spare = value - measured(measure, x)
-        is_bound = cut or (not is_a_size and is_length(name) and is_length(other))
-        if "max" in name.lower() and (spare >= 0 if is_bound else not spare and not is_a_size):
-            yield spare, unlike, f"{measure} of {other}"
-        elif measure == LARGEST and not is_a_size and len(x) > 1 and value == measured(SUM, x) >= 16:
-            yield 0, unlike, f"{SUM} of {other}"
 
 
 def with_integers(asker: Asker, shapes: Shapes, outputs: Sequence[Sequence[str]]) -> Shapes:
@@ -94,7 +38,7 @@ def with_integers(asker: Asker, shapes: Shapes, outputs: Sequence[Sequence[str]]
     choices = {
         name: [*(size for size in sizes if size_of(size, shapes.own) == value), ""]
         for name, value in integers_of(asker).items()
-        if name not in derived and _may_be_a_size(asker, name, value)
+        if name not in derived and may_be_a_size(asker, name, value)
     }
     for chosen in islice(product(*choices.values()), _MOST_PARTS):
         guess = replace(shapes, sized=derived | {name: x for name, x in zip(choices, chosen, strict=True) if x})
@@ -132,7 +76,7 @@ class Ties:
         derived = derived_integers(asker, self.shapes())
         for name, value in integers_of(asker).items():
             equal = [dimension for dimension, size in self.own.items() if size == value]
-            if equal and name not in derived and _may_be_a_size(asker, name, value):
+            if equal and name not in derived and may_be_a_size(asker, name, value):
                 self.slots[name, _NUMBER] = equal[0]
 
     def _batched(self) -> list[str]:

@@ -16,7 +16,7 @@ import torch
 from verify.fuzz.checks import MOST_ELEMENTS, Bases, Wish
 from verify.fuzz.checks.exploring import AS_TENSOR, Idea, asked, by_call, followed, ideas_from, tried
 from verify.fuzz.checks.exploring.left_out import guessed
-from verify.fuzz.checks.exploring.operands import sentinels
+from verify.fuzz.checks.exploring.operands.values import sentinels
 from verify.fuzz.inputs.departures import Departed, written
 from verify.fuzz.inputs.domain import callable_of, further_arguments
 from verify.fuzz.inputs.example import Example
