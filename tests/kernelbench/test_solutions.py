@@ -9,11 +9,14 @@ import torch
 import verify
 from tests.kernelbench import cases
 from verify.cli import main
+from verify.device import open_device
 from verify.errors import UsageError
 from verify.fuzz.entry.series import SeriesPieces
 from verify.fuzz.entry.units import do_series_tasks
 from verify.kernelbench import scaling
+from verify.kernelbench.contracts import rough_trial
 from verify.kernelbench.plan import plan
+from verify.kernelbench.task import TaskFile
 from verify.project.loading import import_file
 from verify.results.run import load_run
 from verify.run import Context, Crash, LeftOut
@@ -86,6 +89,16 @@ def test_a_solution_gets_its_verdict(name, monkeypatch):
     resumed = SeriesPieces(None)
     resumed.put([], saved)
     assert (resumed.take(64, 1), resumed.results()) == ([], [result])
+
+
+def test_a_trial_does_not_agree_by_what_was_left_in_memory():
+    top = "import torch\nfrom torch import nn\n"
+    model = "class Model{}(nn.Module):\n    def forward(self, x):\n        return x.{}(2**24)\n"
+    inputs = "def get_inputs():\n    return [torch.rand(4)]\ndef get_init_inputs():\n    return []\n"
+    Path("task.py").write_text(top + model.format("", "new_zeros") + inputs)
+    Path("idle.py").write_text(top + model.format("New", "new_empty"))  # so much comes from the system, as zeros
+    with (device := open_device("cpu")).activate():
+        assert rough_trial(Path("idle.py"), TaskFile(Path("task.py")), {}, device) is scaling.Trial.DIFFERS
 
 
 def test_a_change_that_cannot_be_undone_leaves_the_solution_unchecked():

@@ -22,6 +22,7 @@ from verify.fuzz.entry.series import Series, Whereabouts
 from verify.fuzz.inputs.dtypes import bits, plain_copy
 from verify.fuzz.model.call import Call
 from verify.fuzz.model.contract import KEEPABLE, Contract, make_contract
+from verify.fuzz.running.arena import POISONS, Arena
 from verify.fuzz.running.problems import Problem, summary
 from verify.fuzz.running.remarks import Remark
 from verify.fuzz.store.folder import portable
@@ -183,7 +184,9 @@ def rough_trial(file: Path, task: TaskFile, sizes: Sizes, device: Device) -> Tri
     """One run on the task's own kind of input and its first weights. It only helps to choose sizes."""
     try:
         both = models(file, task, sizes, device)
-        got = _results(both.solution, both.inputs, device.torch_device)
+        # Unwritten memory may still hold the task's own result, from an earlier run with this seed.
+        with Arena(device.torch_device, POISONS[1], guard=0):
+            got = _results(both.solution, both.inputs, device.torch_device)
     except (AssertionError, NotImplementedError, ValueError):
         return Trial.REFUSES
     except (Exception, SystemExit):
