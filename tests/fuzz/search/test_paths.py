@@ -11,6 +11,7 @@ import verify
 from tests.fuzz.helpers import kinds, replay
 from tests.fuzz.twins import paths
 from tests.fuzz.twins.paths import doubled, scaled
+from verify.fuzz.entry.api import check_contract
 from verify.fuzz.inputs.aims import Aim
 from verify.fuzz.inputs.declared import domains_of
 from verify.fuzz.inputs.example import resized, with_dtype
@@ -81,6 +82,16 @@ def test_an_unreached_launch_is_listed_and_warned_of(search):
     (warning,) = result.findings
     assert (result.verdict, warning.kind, warning.severity) == ("pass", "unreached", "warn")
     assert warning.location == result.coverage.unreached[1]
+
+
+def test_a_run_that_stops_at_its_first_failure_warns_of_no_launch():
+    def wrapper(x):
+        if x.numel() > 2**27:
+            paths._affine[(1,)](x, x, 1, 2.0, True)
+        return scaled(x) + 1
+
+    result = check_contract(make_contract(wrapper, doubled, "m n -> m n"), device="cpu", out=None, first_failure=True)
+    assert result.coverage.unreached and [each.kind for each in result.findings] == ["inaccurate"]
 
 
 def test_several_unreached_launches_are_one_warning(search):

@@ -57,9 +57,10 @@ def conclude(
     ]
     findings = [replace(each, own_call=_beside_the_own_call(outline, each, seen)) for each in findings]
     failing = {each.location for each in findings if each.kind == Kind.EXCEPTION and each.severity == Severity.FAIL}
+    missed = () if ending is Ending.FIRST_FAILURE else unreached_launches(outline, seen)  # nothing sought them yet
     return result_of(
         outline.name,
-        [*findings, *unreached_launches(outline, seen)],
+        [*findings, *missed],
         omissions_of(outline, observations, seen, examples, coverage, ending),
         examples=len(examples),
         file=outline.file,
