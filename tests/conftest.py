@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers of xdist take every core already
 
 
 def pytest_runtest_setup(item):

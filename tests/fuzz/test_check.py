@@ -13,6 +13,7 @@ from verify.device.faults import NotModelled
 from verify.fuzz.entry.api import run_here
 from verify.fuzz.examples.subject import RunSettings
 from verify.fuzz.model.contract import make_contract
+from verify.fuzz.running.runs import torch_threads
 from verify.fuzz.schedule.job import Job
 from verify.run import WorkerSpoiled
 
@@ -238,3 +239,15 @@ def test_the_study_of_a_failure_stops_short_of_dear_sizes():
     (finding,) = check(small.affine, quadratic, "n -> n", examples=1, gradients=False).findings
     assert finding.kind == "inaccurate"
     assert 256 < max(lengths) < 4096
+
+
+def test_small_examples_run_on_one_thread_and_the_caller_gets_its_threads_back():
+    counts = set()
+
+    def reference(x):
+        counts.add(torch.get_num_threads())
+        return structural.double_reference(x)
+
+    with torch_threads(2):
+        check(lambda x: 2 * x, reference, examples=2)
+        assert (counts, torch.get_num_threads()) == ({1}, 2)

@@ -18,8 +18,6 @@ from pathlib import Path
 from threading import Thread
 from typing import NoReturn
 
-import torch
-
 from verify.compat.triton_cache import variants_compiled
 from verify.fuzz.entry.explore import Explorer
 from verify.fuzz.model.observations import Task
@@ -100,4 +98,3 @@ def _cut_off() -> None:
     os.nice(19)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    torch.set_num_threads(1)  # OpenMP's threads were not copied

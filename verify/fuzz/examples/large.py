@@ -33,7 +33,7 @@ from verify.fuzz.running.promises import is_named, weighed
 from verify.fuzz.running.reference import Comparison, Expected, Rejected
 from verify.fuzz.running.remarks import Fallback, Remark, Report
 from verify.fuzz.running.roughly import far_off, is_in_question, widest_share
-from verify.fuzz.running.runs import Runs, Setup
+from verify.fuzz.running.runs import Runs, Setup, torch_threads
 from verify.oracle.judgement import Judgement, Ruling
 from verify.oracle.tolerance import Rms
 from verify.results.verdicts import Omitted
@@ -81,7 +81,7 @@ def examine_large(setup: Setup, example: Example) -> Report:
     device = torch.device("cuda", torch.cuda.current_device()) if setup.has_gpu else torch.device("cpu")
     named = is_named(example)
     slices = _ALL_SLICES if setup.has_gpu else _SLICES_NAMED if named else _SLICES_MADE_UP
-    with turn_on_the_card() if setup.has_gpu else nullcontext(), copies_on(device):
+    with turn_on_the_card() if setup.has_gpu else nullcontext(), copies_on(device), torch_threads(setup.threads):
         there = example.with_data({name: x.to(device) for name, x in example.tensors.items()})
         contract = replace(setup.contract, baselines={})
         expected = Expected(contract, there, slices=slices, device=device if setup.has_gpu else None)

@@ -39,6 +39,16 @@ from verify.twin.questions.specimen import Specimen
 THRIFTY_SECONDS, _USUAL_SECONDS, _PATIENT_SECONDS = 1.5, 30, 100
 
 
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @dataclass(frozen=True)
 class Setup:
     """What all examples of a kernel share."""
@@ -46,6 +56,7 @@ class Setup:
     contract: Contract
     device: Device
     in_function: Callable[[bool], None] = lambda running: None  # told when the function under test starts and ends
+    threads: int = field(default_factory=torch.get_num_threads)  # the caller's, for examples of production size
 
     @property
     def has_gpu(self) -> bool:
