@@ -37,7 +37,7 @@ class Reduction:
     def again(self, change: Callable[[Tensor], Tensor], position: int) -> Tensor:
         """The result at `position` if `change` is applied to each float operand."""
         args = substitute(self.args, Tensor, lambda x: change(x) if x.is_floating_point() else x)
-        return as_list(self.node.step.op(*args, **self.kwargs))[position]
+        return as_list(self.node.step.compute(*args, **self.kwargs))[position]
 
 
 def _linear(call: Reduction, y: Tensor, position: int) -> Spread:

@@ -190,7 +190,7 @@ class Replay:
                 self.exponents.note_sample(node, args[0])
         if sample is not None:
             args = self._disturb_operands(node, args, sample)
-        results = as_list(step.op(*args, **kwargs))
+        results = as_list(step.compute(*args, **kwargs))
         for position, y in enumerate(results):
             if step.writes[position] is None or not is_float(y.dtype):
                 continue

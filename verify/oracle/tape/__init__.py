@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verify.oracle.tape.convolution import quicker
 from verify.oracle.tape.rules import OpKind
 
 Layout = tuple[torch.Size, tuple[int, ...], int]  # shape, strides, offset
@@ -74,6 +75,9 @@ class Step:
     def arguments(self, read: Callable[[Ref], Tensor], other: bool = False) -> tuple[list[Any], dict[str, Any]]:
         args = substitute(self.other_args if other and self.other_args else self.args, Ref, read)
         return args, dict(zip(self.kwargs, substitute(self.kwargs.values(), Ref, read), strict=True))
+
+    def compute(self, *args: Any, **kwargs: Any) -> Any:
+        return quicker(self.op, args)(*args, **kwargs)
 
     @property
     def dtype(self) -> torch.dtype:
