@@ -172,3 +172,18 @@ def test_a_tiny_derivative_may_come_from_a_difference_with_one(reference, short)
     x = torch.tensor([-20.0, -1.0])
     oracle = Oracle(reference, [x], grad_outputs=[torch.ones(2)], wrt=[0])
     assert [oracle.judge_gradient(short(x) + off, 0).verdict for off in (0, 1e-5)] == ["warn", "fail"]
+
+
+def test_a_nan_result_may_spoil_the_gradients_of_masked_keys_but_not_of_another_head():
+    def attention(q, k, v):
+        scores = (q @ k.mT).masked_fill(torch.ones(3, 3, dtype=torch.bool).triu(1), -torch.inf)
+        return scores.softmax(-1) @ v
+
+    q, k, v, grad = torch.randn(4, 2, 3, 4, generator=torch.Generator().manual_seed(0))
+    q[0, 0, 0] = torch.inf  # this query sees only the first key
+    oracle = Oracle(attention, [q, k, v], grad_outputs=[grad], wrt=[1])
+    (found,) = torch.autograd.grad(attention(q, k.requires_grad_(), v), k, grad)
+    found[0] = torch.nan
+    assert oracle.judge_gradient(found, 1).verdict == "warn"
+    found[1, 2, 2] = torch.nan
+    assert oracle.judge_gradient(found, 1).verdict == "fail"

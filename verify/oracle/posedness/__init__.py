@@ -67,7 +67,10 @@ class Posedness:
         return found
 
     def from_ill_posed_results(self) -> Tensor:
-        """The elements of a gradient that flow back from a result that is ill-posed, or overflows in the reference."""
+        """The elements of a gradient that flow back from a result that is ill-posed, or overflows in the reference.
+
+        A mask does not stop that, since a backward kernel multiplies by the masked probability, which is zero.
+        """
         marked = {}
         for slot, result in self._plan.tape.incoming.items():
             if slot in self._plan.inputs and (count := result.shape.numel()):
@@ -75,7 +78,7 @@ class Posedness:
                 posedness = Posedness(forward, Replay(forward), 2 * count)  # room for complex numbers
                 ill = posedness.ill_posed() | posedness._trace({}, _overflowed_operand)
                 marked[slot] = ill.view(*result.shape, 2).any(-1)
-        return self._trace(marked)
+        return self._fitted(dependents(self._plan, self._replay, marked, through_masks=True))
 
     def undefined(self) -> Tensor:
         """What comes from a NaN that is put in order or decides a gradient, or from a cast that has no result."""

@@ -23,6 +23,7 @@ from verify.oracle.tape.rules import ALONG, MOVES, POINTWISE_KINDS, SCANS, OpKin
 Source = Callable[[Node, list[Any]], Tensor | None]  # marks operands' elements that a step does not define a result for
 
 _STEERING = ("index", "indices", "mask", "condition")  # arguments that say where the other ones go
+_MASKING = ("where", "masked_fill", "tril", "triu")
 
 
 def dependents(
@@ -31,12 +32,16 @@ def dependents(
     marked: Mapping[Slot, Tensor],
     source: Source | None = None,
     sample: Sample | None = None,
+    through_masks: bool = False,
 ) -> Tensor:
-    """Flat, whether each element of the result depends on a marked one. A complex number is two elements."""
+    """Flat, whether each element of the result depends on a marked one. A complex number is two elements.
+
+    With `through_masks`, what a mask leaves behind counts as a term with a factor of zero.
+    """
     marks = {
         slot: torch.complex(m.float(), m.float()) if slot.dtype.is_complex else m.float() for slot, m in marked.items()
     }
-    result = _trace(replay, marks, source, sample).read(plan.result)
+    result = _trace(replay, marks, source, sample, through_masks).read(plan.result)
     return (torch.view_as_real(result) if result.is_complex() else result).reshape(-1) != 0
 
 
@@ -52,7 +57,11 @@ def unread(plan: ReplayPlan, results: Sequence[Ref], inputs: Sequence[Slot]) -> 
 
 
 def _trace(
-    replay: Replay, marks: Mapping[Slot, Tensor], source: Source | None = None, sample: Sample | None = None
+    replay: Replay,
+    marks: Mapping[Slot, Tensor],
+    source: Source | None = None,
+    sample: Sample | None = None,
+    through_masks: bool = False,
 ) -> SlotMemory:
     device = replay.truth.device
     memory = SlotMemory(lambda slot: marks[slot] if slot in marks else _unmarked(slot, device))
@@ -60,7 +69,8 @@ def _trace(
     def follow(node: Node, args: list[Any], kwargs: dict[str, Any], results: list[Any]) -> None:
         step = node.step
         arg_marks, kwarg_marks = step.arguments(memory.read)
-        made = _pass_on(_Marked(step, args, kwargs, arg_marks, kwarg_marks))
+        marked = _Marked(step, args, kwargs, arg_marks, kwarg_marks)
+        made = [reduce(torch.add, marked.all_marks())] if through_masks and step.name in _MASKING else _pass_on(marked)
         if source is not None and (own := source(node, args)) is not None:
             more = _pass_on(_Marked(step, args, kwargs, [arg_marks[0] + own, *arg_marks[1:]], kwarg_marks))
             made = [made[0], more[0]] if "max" in step.name or "min" in step.name else more  # an extreme has a value
