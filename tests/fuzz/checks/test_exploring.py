@@ -180,6 +180,21 @@ def test_another_rank_warns():
     assert any("every rank" in finding.message for finding in warnings(result))
 
 
+@pytest.mark.parametrize("forgetful", [False, True])
+def test_an_axis_is_added_at_the_end_where_the_reference_flattens_those(forgetful):
+    def by_channels(x, bias):
+        flat = x.flatten(2)
+        length = x.shape[-1] if forgetful else flat.shape[-1]
+        shift = bias.repeat_interleave(length).repeat(flat.shape[-1] // length)
+        return affine(flat.flatten(1), shift).view(x.shape)
+
+    def reference(x, bias):
+        return (x.flatten(2) + bias[:, None]).view(x.shape)
+
+    result = explore(by_channels, reference, "b c n, c -> b c n", dims=dict.fromkeys("bcn", verify.Dim(min=1, max=9)))
+    assert result.passed and any("every rank" in finding.message for finding in warnings(result)) == forgetful
+
+
 @triton.jit
 def pick_kernel(x_ptr, label_ptr, out_ptr, n, skipped):
     row = tl.program_id(0).to(tl.int64)

@@ -22,6 +22,8 @@ _SPARE, _LONGER = 3, (37, 42)
 _NO_ROWS = "kernels seldom promise a gradient for rows that no sequence has"
 # Most wrappers are written for one rank and equal shapes. These say that one is meant for more.
 _ANY_RANK = re.compile(r"shape\[(-1|:-\d)|size\(-1\)|(reshape|view)\(\(?-1|flatten\(|numel\(\)(?! *(:|==|>|and|else))")
+_ANY_TRAILING = re.compile(r"(reshape|view)\(.*, *-1\)|flatten\((start_dim=)?[12]\)|shape\[[12]:\]|numel\(\) *//")
+_RANK = "kernels seldom promise every rank"
 _BROADCASTS = re.compile(r"broadcast|\.expand")
 
 
@@ -38,12 +40,15 @@ def _ranks_and_broadcasts(runs: Runs, free: list[str], text: str, plain: Answer)
         return
     batched = [name for name, own in axes.items() if own[:1] == first[:1] and (len(own) > 1 or len(first) == 1)]
     if ANY_RANK not in first and {*batched} <= {*free} and _ANY_RANK.search(text):
-        why = "kernels seldom promise every rank"
         more = {"departure": {"axes": {x: ["2", *axes[x]] for x in batched}}, "explored": "with one more axis"}
         if (answer := tried(runs, more)) and _is_a_batch(runs, more, batched, answer, plain):
-            yield more | {"lenient": why}
+            yield more | {"lenient": _RANK}
             fewer = {"departure": {"axes": {x: list(axes[x][1:]) for x in batched}}, "explored": "with one axis fewer"}
-            yield from [fewer | {"lenient": why}] if len(first) > 1 and tried(runs, fewer) else []
+            yield from [fewer | {"lenient": _RANK}] if len(first) > 1 and tried(runs, fewer) else []
+    alike = [name for name, own in axes.items() if own == first]
+    if ANY_RANK not in first and len(first) > 1 and {*alike} <= {*free} and _ANY_TRAILING.search(text):
+        more = {"departure": {"axes": {x: [*first, "3"] for x in alike}}, "explored": "with one more axis at the end"}
+        yield from [more | {"lenient": _RANK}] if _is_flattened(runs, more, alike) else []
     lines = "\n".join(line for line in text.splitlines() if _BROADCASTS.search(line))
     spread = [x for x in list(axes)[1:] if x in free and re.search(rf"\b{re.escape(x)}\b|\(\*", lines)]
     for name in [x for x in spread if axes[x] == first][:2]:
@@ -61,6 +66,18 @@ def _is_a_batch(runs: Runs, idea: Idea, batched: list[str], larger: Answer, plai
         whole.shape == result.shape or (whole.shape == (2, *result.shape) and is_near(whole[-1], part))
         for whole, part, result in zip(larger.results, last.results, plain.results, strict=False)
     )
+
+
+def _is_flattened(runs: Runs, idea: Idea, names: list[str]) -> bool:
+    """Whether the reference takes the last two axes as one, as a norm over channels does with height and width."""
+    if (larger := tried(runs, idea)) is None:
+        return False
+    tensors = applied(runs.example, **idea).tensors
+    flat = asked(
+        runs, runs.example.with_data({x: tensors[x].flatten(-2) if x in names else tensors[x] for x in tensors})
+    )
+    pairs = zip(larger.results, flat.results if flat else (), strict=False)
+    return flat is not None and all(is_near(whole.flatten(), part.flatten()) for whole, part in pairs)
 
 
 def _numbers(example: Example) -> set[int]:
