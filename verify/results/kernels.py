@@ -104,7 +104,7 @@ class KernelResult:
     notes: list[str] = field(default_factory=list)  # how the check went, such as the roundings that were granted
     target: str = "sm_90"  # the card that the kernel was compiled for
     atomics: bool = False  # a launch used float atomics, so two runs on the same examples may give other bits
-    digests: list[Digest] = field(default_factory=list)
+    digests: list[Digest] = field(default_factory=list, repr=False)
     lists_limits: bool = True  # not in a file from a release that knew of none
 
     @property

@@ -77,7 +77,7 @@ class Problem:
 
     def only_a_warning(self, because: str) -> "Problem":
         """What could not be judged stays so."""
-        message = f"{self.message}; only a warning, because {because}"
+        message = f"{self.message.removesuffix('.')}; only a warning, because {because}"
         return replace(self, severity=Severity.WARN, message=message) if self.severity is Severity.FAIL else self
 
 
