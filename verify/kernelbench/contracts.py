@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
+from verify.base.memory import memory_capped
 from verify.base.nested import leaves
 from verify.base.targets import nearest_target
 from verify.device import Device, cpu_device, open_device
 from verify.errors import UsageError
-from verify.fuzz.checks.overflow.ends import at_the_ends, ends, memory_capped
+from verify.fuzz.checks.overflow.ends import at_the_ends, ends
 from verify.fuzz.checks.overflow.wraps import LARGE, untouched
 from verify.fuzz.entry.series import Series, Whereabouts
 from verify.fuzz.inputs.dtypes import bits, plain_copy

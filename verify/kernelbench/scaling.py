@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
+from verify.base.memory import memory_capped
 from verify.base.nested import leaves
 from verify.compat.torch_operators import OperatorMode
 from verify.errors import UsageError
-from verify.fuzz.checks.overflow.ends import memory_capped
 from verify.kernelbench.task import Sizes, TaskFile, whole_number
 
 # Work, in elements: for the sizes that get every class of values, for the long ones, and the most that is run at all.

@@ -416,6 +416,32 @@ def test_an_axis_of_length_one_grows_unless_it_is_a_broadcast():
     assert result.passed
 
 
+def test_an_axis_of_length_one_grows_in_two_operands_that_must_agree_in_it():
+    def reference(x, scale):
+        assert x.shape[:2] == scale.shape
+        return x * scale[..., None]
+
+    def first_scale(x, scale):
+        return affine((x * scale[:, :1, None]).flatten()).view(x.shape)
+
+    call = verify.Call(torch.randn(4, 1, 6), torch.randn(4, 1))
+    (finding,) = check(first_scale, reference, like=call, examples=50, keep=["dtypes"], gradients=False).findings
+    assert finding.severity == "fail" and "axis 1 of x and scale" in finding.own_call
+
+
+@pytest.mark.parametrize(("block", "failures"), [(2**30, set()), (64, {"inaccurate"})])
+def test_a_running_total_grows_like_counts(block, failures):
+    def reference(cu_lens):
+        return torch.tensor([at for n in cu_lens.diff().tolist() for at in range(n)], dtype=torch.float32)
+
+    def places(cu_lens):
+        return affine(reference(cu_lens).to(cu_lens.device) % block)
+
+    call = verify.Call(torch.tensor([0, 4, 12, 16]))
+    result = check(places, reference, like=call, examples=50, dims={"n": verify.Dim(max=9)})
+    assert kinds(result) == failures, result
+
+
 def test_a_broadcast_that_the_wrapper_offers_warns_if_it_is_wrong():
     def added(x, y, copies):
         y = y.expand(x.shape) if copies else y.expand(x.shape).T.reshape(x.shape) if y.shape != x.shape else y

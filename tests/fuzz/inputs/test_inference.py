@@ -115,6 +115,13 @@ def test_calls_of_different_forms_each_take_the_dimensions_that_they_have():
         domains_of(make_contract(torch.neg, torch.neg, None, like=like, dims={"z": Dim()}))
 
 
+def test_the_size_of_a_group_is_no_count_of_elements():
+    def reference(x, scales, group_size):
+        return x * scales[torch.arange(len(x)) // group_size]
+
+    assert not inferred(reference, Call(r(64, 16), r(2, 16), 32))[1].sized
+
+
 def test_integers_follow_the_sizes_that_they_equal():
     def reference(x, shape, count, dim, block):
         return F.layer_norm(x, shape).softmax(dim)

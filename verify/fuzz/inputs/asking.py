@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from verify.base.memory import memory_capped
 from verify.base.nested import leaves
 from verify.compat.torch_operators import OperatorMode
 from verify.compat.torch_unchecked import ShapesChecked
@@ -19,7 +20,7 @@ from verify.fuzz.inputs.domain import Domain
 from verify.fuzz.inputs.dtypes import DIFFERENTIABLE, bits, differences, dtype_name
 from verify.fuzz.inputs.example import Argument, Example, given_example
 from verify.fuzz.inputs.modules import FUNCTION, REFERENCE
-from verify.fuzz.inputs.sequences import INDEX_DTYPES, OFFSETS, Cut, Slot, cuts_in
+from verify.fuzz.inputs.sequences import COUNTS, INDEX_DTYPES, OFFSETS, Cut, Slot, cuts_in, is_running_total
 from verify.fuzz.model.contract import Contract, Dim
 from verify.fuzz.model.signature import Signature, Sizes, fixed_axes, shape_of, size_of
 
@@ -30,6 +31,7 @@ _SECONDS = 5  # for a launch of the function
 SMALL_CALL = 2**18  # elements of a tensor
 # Questions are counted and not timed, so that every process infers the same.
 _MOST_QUESTIONS, _MOST_ELEMENTS = 1000, 2**27
+_SPARE_BYTES, _BYTES_AN_ELEMENT = 2**31, 64  # a reference that gathers can make gigabytes of small operands
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,25 @@ class Asker:
 
     @cached_property
     def cuts(self) -> dict[str, Cut]:
-        return cuts_in(self.tensors, self.held)
+        found = cuts_in(self.tensors, self.held)
+        return {name: cut for name, cut in found.items() if cut.way != COUNTS or cut.leader or self._may_be_long(name)}
+
+    def _may_be_long(self, name: str) -> bool:
+        """Lengths that fill a pool add up to its size too, but each must fit into a row of a table."""
+        if not self.is_small(self.as_given, {}):
+            return True
+
+        def one_long(x: torch.Tensor) -> torch.Tensor:
+            return torch.cat([x.sum()[None] - x[1:].clamp(max=1).sum(), x[1:].clamp(max=1)]).to(x.dtype)
+
+        given, long = self.ask(self.as_given), self.ask(self.as_given, changes={name: one_long})
+        return not (given and long and long.cut_short > given.cut_short == 0)
+
+    @cached_property
+    def totals(self) -> set[str]:
+        """The running totals from zero that end at no axis."""
+        free = (name for name in self.tensors if name not in self.held and name not in self.cuts)
+        return {name for name in free if is_running_total(name, self.tensors[name])}
 
     @property
     def is_spent(self) -> bool:
@@ -100,7 +120,8 @@ class Asker:
             return None
         self._elements += elements
         try:
-            return self._answer(reference, shapes, sizes, wanted, changes or {})
+            with memory_capped(_SPARE_BYTES + _BYTES_AN_ELEMENT * elements):
+                return self._answer(reference, shapes, sizes, wanted, changes or {})
         except Exception:  # whatever the cause, the reference does not take this call
             return None
 
@@ -153,7 +174,8 @@ class Asker:
             return cut.of(edges).to(sample.dtype)
         if sample.dtype in INDEX_DTYPES:
             # A softmax over one key would hide what the keys do.
-            return torch.full(shape, 2 if is_length(name) else int(name in self._not_all_zero), dtype=sample.dtype)
+            value = 2 if is_length(name) or name in self.totals else int(name in self._not_all_zero)
+            return self.filled(name, value)(sample.new_empty(shape))
         window = bits(sample)[tuple(map(slice, shape))]
         for axis, size in enumerate(shape):
             if size > window.shape[axis]:
@@ -169,11 +191,38 @@ class Asker:
 
     def ignores(self, shapes: Shapes, name: str) -> bool:
         """Whether the tensor's values have no bearing on the results."""
-        if name in self.cuts or (answer := self.ask(shapes)) is None:
+        if name in self.cuts:
             return False
         is_index = self.tensors[name].dtype in INDEX_DTYPES
-        changes = [*map(filled_with, range(3)), _alternating] if is_index else [disturbed]
-        return all(answer.same(self.ask(shapes, changes={name: change})) for change in changes)
+        changes = [*(self.filled(name, value) for value in range(3)), _alternating] if is_index else [disturbed]
+        answers = ((others, self.ask(shapes, changes=others)) for others in self.surroundings(shapes, shapes.at, name))
+        return self.ask(shapes) is not None and all(
+            answer.same(self.ask(shapes, changes=others | {name: change}))
+            for others, answer in answers
+            for change in (changes if answer else ())
+        )
+
+    def surroundings(self, shapes: Shapes, sizes: Sizes, name: str) -> list[dict[str, Change]]:
+        """Three choices of made-up values for the other integers, of which the first changes nothing.
+
+        Equal indices, or sequences of one token, hide what a query or a length does.
+        """
+        others = [x for x, y in self.tensors.items() if y.dtype in INDEX_DTYPES and x != name and x not in self.held]
+        if not others or all(shape_of(shapes.axes[x], sizes) == y.shape for x, y in self.tensors.items()):
+            return [{}]
+        cuts = {x: (cut, self.size(shapes, cut.slot)) for x, cut in self.cuts.items() if x in others and cut.slot}
+        in_one: dict[str, Change] = {x: partial(_in_one, cut, size_of(size, sizes)) for x, (cut, size) in cuts.items()}
+        indices = [x for x in others if x not in self.totals and x not in cuts]
+        return [{}, *(in_one | dict.fromkeys(indices, partial(_two_or_three, axis)) for axis in (-1, 0))]
+
+    def filled(self, name: str, value: int) -> Change:
+        """A running total still starts at zero."""
+
+        def change(x: torch.Tensor) -> torch.Tensor:
+            x = torch.full_like(x, value)
+            return x.index_fill(0, torch.arange(len(x))[:1], 0) if name in self.totals else x
+
+        return change
 
     def size(self, shapes: Shapes, slot: Slot) -> str:
         return shapes.axes[slot[0]][slot[1]]
@@ -224,7 +273,7 @@ def _tensors_in(result: Any) -> list[torch.Tensor]:
 
 
 def is_length(name: str) -> bool:
-    return "len" in name.lower()
+    return "len" in name.lower() or "seqused" in name
 
 
 def filled_with(value: float) -> Change:
@@ -233,6 +282,17 @@ def filled_with(value: float) -> Change:
 
 def _alternating(x: torch.Tensor) -> torch.Tensor:
     return (1 - torch.arange(x.numel()) % 2).view(x.shape).to(x.dtype)
+
+
+def _in_one(cut: Cut, total: int, x: torch.Tensor) -> torch.Tensor:
+    """The first sequence has every token."""
+    return cut.of(torch.arange(len(x) + (cut.way != OFFSETS)).clamp(max=1) * total).to(x.dtype)
+
+
+def _two_or_three(axis: int, x: torch.Tensor) -> torch.Tensor:
+    if not x.dim():
+        return x
+    return (2 + torch.arange(x.shape[axis]) % 2).to(x.dtype).expand(x.movedim(axis, -1).shape).movedim(-1, axis).clone()
 
 
 def disturbed(x: torch.Tensor) -> torch.Tensor:

@@ -8,16 +8,16 @@ from itertools import combinations, product
 
 import torch
 
-from verify.fuzz.inputs.asking import CLEARLY, Answer, Asker, Shapes, Unsure, Uses, as_code, filled_with, is_length
+from verify.fuzz.inputs.asking import CLEARLY, Answer, Asker, Shapes, Unsure, Uses, as_code, is_length
 from verify.fuzz.inputs.dtypes import dtype_name
-from verify.fuzz.inputs.sequences import COUNTS, INDEX_DTYPES, OFFSETS, Cut
+from verify.fuzz.inputs.sequences import COUNTS, INDEX_DTYPES, OFFSETS, RISING, Cut
 from verify.fuzz.inputs.size_arguments import integers_of
 from verify.fuzz.model.contract import Dim, Operand
 from verify.fuzz.model.signature import ANY_RANK, Sizes, names_in, size_of
 
 _BLOCKS = (16, 32, 64, 128, 256, 512)
-_RISING = re.compile(r"offs|^cu_|cum|ptr|bounds", re.IGNORECASE)
 _BITS = 2**24  # integers that span more than this are packed bits, or hashes
+SUMMED_UP = as_code("torch.cat([x.new_zeros(1), x[1:].cumsum(0)]).to(x.dtype)")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,11 @@ def integer_role(asker: Asker, shapes: Shapes, name: str, samples: Sequence[torc
         earlier = [*asker.tensors.items()][: [*asker.tensors].index(name)]
         for other in (x for x, y in earlier if x.isidentifier() and shapes.axes[x] == (axis,) and _undoes(sample, y)):
             return Role(replace(role, below=_term(axis), prepare=as_code(f"{other}.argsort().to(x.dtype)", other)))
-    if not (found := _limit(asker, shapes, name, int(own.max()))):
+    steps = own.diff() if name in asker.totals else None  # a bound may be on each of those, and not on their total
+    found = _limit(asker, shapes, name, int((own if steps is None else steps).max()))
+    if not found and steps is not None:
+        return Role(replace(role, min=int(steps.min()), max=int(steps.max()), prepare=SUMMED_UP))
+    if not found:
         is_order = _is_permutation(sample) and ANY_RANK not in shapes.axes[name][0]
         return Role(replace(role, below=_term(shapes.axes[name][0]), unique=True)) if is_order else None
     size, counts = found
@@ -50,7 +54,7 @@ def integer_role(asker: Asker, shapes: Shapes, name: str, samples: Sequence[torc
     full = counts and (own.max() == size_of(size, shapes.own) or is_length(name))
     role = replace(role, below=_term(size, int(full)), also=sentinels or ())
     rises = sample.dim() == 1 and not sentinels and own[0] < own[-1] and bool((own.diff() >= 0).all())
-    if rises and _RISING.search(name):
+    if rises and RISING.search(name):
         body = "x.sort().values" if own[0] else "torch.cat([x.new_zeros(1), x.sort().values[1:]])"
         return Role(replace(role, prepare=as_code(body)))
     if counts:
@@ -142,18 +146,26 @@ def _limit(asker: Asker, shapes: Shapes, name: str, largest: int) -> tuple[str, 
         other = {x: size + more.get(x, 0) for x, size in shapes.at.items()}
     points = [shapes.at, *[other] * (other != shapes.at and asker.ask(shapes, other) is not None)]
 
-    def found(*points: Sizes) -> Iterator[tuple[str, bool]]:
+    def found(*points: Sizes, varied: bool = False) -> Iterator[tuple[str, bool]]:
+        """A size that is valid at one point only may be the true bound's neighbour there, so it comes last."""
+        doubtful = []
         for size, block in _bounds(asker, shapes, name, largest):
-            counts = _ends_at(asker, shapes, name, size, block, points[0])
+            counts = _ends_at(asker, shapes, name, size, block, points[0], varied)
             if counts is None or not (counts or largest < size_of(size, shapes.own)):
                 continue
-            if all(_ends_at(asker, shapes, name, size, block, at) is not None for at in points[1:]):
+            elsewhere = {_ends_at(asker, shapes, name, size, block, at, varied) for at in points[1:]}
+            if elsewhere <= {counts}:
                 yield size, counts
+            elif None not in elsewhere:
+                doubtful.append((size, counts))
+        yield from doubtful
 
     limit = next(found(*points), None)
+    hidden = limit is None and shapes.dims and len(points) > 1 and other is shapes.own and any(found(other))
+    limit = next(found(*points, varied=True), None) if hidden else limit
     if shapes.dims and asker.is_spent:
         raise Unsure(f"it takes too many calls of the reference to find the bound of {name}")
-    if limit is None and shapes.dims and len(points) > 1 and other is shapes.own and any(found(other)):
+    if hidden and limit is None:
         raise Unsure(f"the bound of {name} does not follow the other sizes")
     return limit
 
@@ -162,7 +174,7 @@ def _bounds(asker: Asker, shapes: Shapes, name: str, largest: int) -> list[tuple
     """Sizes that may bound the values, each with how many of those make one step along it."""
     axes = [axis for other, each in shapes.axes.items() for axis in each if other != name or len(each) > 1]
     axes = [axis for axis in dict.fromkeys([*axes, *shapes.axes[name]]) if ANY_RANK not in axis]
-    plain, integers = [axis for axis in axes if axis.isalnum()], integers_of(asker).values()
+    plain, integers = [axis if axis.isalnum() else f"({axis})" for axis in axes], integers_of(asker).values()
     state = [size for each in asker.domain.state_operands for size in asker.domain.given[each].data.shape]
     sizes = [*axes, *map(str, sorted({*state, *integers})), *(f"{a}*{b}" for a, b in combinations(plain, 2))]
     bounds = [(size, 1) for size in dict.fromkeys(sizes) if size_of(size, shapes.own) >= max(largest, 2)]
@@ -170,12 +182,12 @@ def _bounds(asker: Asker, shapes: Shapes, name: str, largest: int) -> list[tuple
     return bounds + [(size, block) for size, block in blocks if largest <= size_of(size, shapes.own) <= 8 * largest]
 
 
-def _ends_at(asker: Asker, shapes: Shapes, name: str, size: str, block: int, at: Sizes) -> bool | None:
+def _ends_at(asker: Asker, shapes: Shapes, name: str, size: str, block: int, at: Sizes, varied: bool) -> bool | None:
     """True if the values count up to this size, False if they are indices below it, and None if it is no bound."""
-    end = size_of(size, at)
+    end, others = size_of(size, at), asker.surroundings(shapes, at, name)[: 1 + varied][-1]
 
     def ask(value: int) -> Answer | None:
-        return asker.ask(shapes, at, {name: filled_with(value)})
+        return asker.ask(shapes, at, others | {name: asker.filled(name, value)})
 
     if (last := ask(end - block)) is None:
         return None

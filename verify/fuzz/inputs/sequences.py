@@ -1,5 +1,6 @@
 """Integer vectors that cut an axis into packed sequences. A call often says the same cut in several ways."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ Slot = tuple[str, int]  # a tensor and one of its axes
 INDEX_DTYPES = (torch.int16, torch.int32, torch.int64, torch.uint32)
 OFFSETS, ENDS, COUNTS, STARTS = "offsets", "ends", "counts", "starts"
 LARGEST, STEP, SUM = "largest", "largest step", "sum"
+RISING = re.compile(r"offs|^cu_|cum|ptr|bounds", re.IGNORECASE)
 # As source, since the printed contract holds it. The edges run from 0 to the total.
 _TO_EDGES = {
     OFFSETS: "{0}",
@@ -49,6 +51,12 @@ def measured(measure: str, x: torch.Tensor) -> int:
     """What an integer argument may repeat of a vector."""
     values = (x.long().diff(prepend=x.new_zeros(1).long()) if measure == STEP else x).tolist()
     return sum(values) if measure == SUM else max(values, default=0)
+
+
+def is_running_total(name: str, x: torch.Tensor) -> bool:
+    if x.dtype not in INDEX_DTYPES or x.dim() != 1 or len(x) < 2 or not RISING.search(name):
+        return False
+    return bool(x[0] == 0 and x[-1] != 0 and (x.long().diff() >= 0).all())
 
 
 def cuts_in(tensors: Mapping[str, torch.Tensor], held: Collection[str]) -> dict[str, Cut]:

@@ -39,7 +39,7 @@ def derived_integers(asker: Asker, shapes: Shapes) -> dict[str, str]:
     sizes = {size for x in asker.tensors.values() for size in x.shape}
     known = {value: size for value, size in known.items() if value >= 16 and value not in sizes}
     integers = {name: value for name, value in integers_of(asker).items() if not _NO_SIZE.search(name)}
-    found = {name: known[value] for name, value in integers.items() if value in known}
+    found = {name: known[value] for name, value in integers.items() if value in known and "group" not in name}
     halves = {
         size // 2: f"{axis}//2" if axis.isalnum() else f"({axis})//2"
         for name, x in asker.tensors.items()

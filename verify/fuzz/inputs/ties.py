@@ -10,13 +10,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations, combinations_with_replacement, count, islice, permutations, product
+from itertools import chain, combinations, combinations_with_replacement, count, islice, permutations, product
 
 import torch
 
 from verify.fuzz.inputs.asking import Answer, Asker, Change, Shapes, Unsure, disturbed
 from verify.fuzz.inputs.dtypes import differences
-from verify.fuzz.inputs.sequences import OFFSETS, Slot
+from verify.fuzz.inputs.sequences import INDEX_DTYPES, OFFSETS, Slot
 from verify.fuzz.inputs.size_arguments import derived_integers, integers_of, may_be_a_size
 from verify.fuzz.model.call import leaves
 from verify.fuzz.model.contract import Dim
@@ -121,6 +121,8 @@ class Ties:
         # A kernel seldom checks that two sizes agree, so that it runs does not show that they may differ.
         for name in () if self.asker.contract.previous_is_reference else self._used():
             self._join_unread(self._split(name))
+        for size in () if self.asker.contract.previous_is_reference else dict.fromkeys(self.slots.values()):
+            self._split_tied(size)
         self._join_strangers()
         self._join_offsets()
         for name in stuck:
@@ -277,6 +279,28 @@ class Ties:
             del self.own[new], self.at[new]
         return [name]
 
+    def _split_tied(self, size: str) -> None:
+        """Of the axes that one tie gave this size, some may equal the rest by chance, as a batch does the heads."""
+        members = self._members(size)
+        if size.isalnum() or any(axis == _NUMBER for _, axis in members):
+            return
+        if {*names_in(size)} & self._whole or not {*names_in(size)} <= self.dims.keys():
+            return
+        loose = [slot for slot in members if slot[0] not in self.asker.cuts]
+        parts = (part for many in range(1, len(members)) for part in combinations(loose, many))
+        for part in islice(parts, _MOST_PARTS):
+            new, before = next(self._fresh), self.slots
+            self.own[new], self.at[new] = size_of(size, self.own), size_of(size, self.at)
+            if self._moves(new, slots := before | dict.fromkeys(part, new)):
+                self.slots, self.dims[new] = slots, Dim()
+                if self._is_read(new):
+                    self.at[new] = self._small(new) if self._takes({new: self._small(new)}) else self.at[new]
+                    self._join_unread(self._split(new))
+                    return self._split_tied(size)
+                self.slots = before
+                del self.dims[new]
+            del self.own[new], self.at[new]
+
     def _join_unread(self, parts: list[str]) -> None:
         """A part that the reference cuts short, as `zip` does, goes back to one on the same axis of another tensor."""
         for name in list(parts):
@@ -331,7 +355,17 @@ class Ties:
             return lambda x: torch.cat([x.chunk(2, axis)[0], disturbed(x.chunk(2, axis)[1])], axis)
 
         slots = [slot for slot, size in self.slots.items() if name in names_in(size) and slot[1] != _NUMBER]
-        return not answer.same(self.asker.ask(shapes, sizes, {tensor: far_end(axis) for tensor, axis in slots}))
+        changes, tensors = {tensor: far_end(axis) for tensor, axis in slots}, self.asker.tensors
+        indices = [x for x, y in tensors.items() if y.dtype in INDEX_DTYPES and x not in self.asker.cuts]
+        if slots and all(tensor in indices and axis for tensor, axis in slots):
+            return True  # the width of a table, of which the lengths say how much is read
+        # Only integers may lead to the far end. Two caches of one shape do not come apart for that.
+        together = all(
+            (x, axis) in slots for at, axis in slots for x in tensors if tensors[x].shape == tensors[at].shape
+        )
+        pointing = ({x: self.asker.filled(x, sizes[name] - 1)} for x in indices if together and x not in changes)
+        answers = chain([({}, answer)], ((others, self.asker.ask(shapes, sizes, others)) for others in pointing))
+        return any(each and not each.same(self.asker.ask(shapes, sizes, others | changes)) for others, each in answers)
 
     def _bound(self, name: str) -> None:
         """A size that may only grow, as beside a window, or only shrink, as under a table of positions."""

@@ -6,7 +6,6 @@ result that no program writes, and ends that are plainly wrong. Accuracy is left
 
 import ctypes
 import math
-import resource
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -18,6 +17,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from verify.base.memory import memory_capped
 from verify.base.nested import leaves
 from verify.base.work import WORK_PER_SECOND
 from verify.compat.torch_schemas import without_op_watchers
@@ -166,18 +166,6 @@ def _plainly_wrong(oracle: Oracle, at: int, output: Tensor, name: str) -> Proble
     if oracle.draws_random_numbers or judgement.verdict is Ruling.UNCHECKED or _END <= place < output.numel() - _END:
         raise LookupError
     return problem_of(name, judgement) if judgement.verdict is Ruling.FAIL else None
-
-
-@contextmanager
-def memory_capped(spare: int) -> Iterator[None]:
-    """An allocation that would take the process more than `spare` bytes past its present size raises an error."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = psutil.Process().memory_info().data + spare
-    resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 class _Walk:

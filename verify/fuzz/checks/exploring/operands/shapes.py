@@ -147,15 +147,21 @@ def _ones(runs: Runs, free: list[str]) -> Iterator[Idea]:
     domain = runs.example.domain
     axes = {x: domain.axes(x) for x in free if x not in domain.state_operands and not domain.is_kept(x)}
     ones = [(name, at) for name, own in axes.items() for at, axis in enumerate(own) if axis == "1" and len(own) > 1]
+
+    def longer(names: list[str], at: int, size: str) -> Idea:
+        return {
+            "departure": {"axes": {x: [*axes[x][:at], size, *axes[x][at + 1 :]] for x in names}},
+            "explored": f"with {size} for the 1 in axis {at} of {' and '.join(names)}",
+        }
+
+    done = set()
     for name, at in ones[:_MOST_ONES] if domain.inferred and 1 not in runs.example.sizes.values() else ():
-        two, three = (
-            {
-                "departure": {"axes": {name: [*axes[name][:at], size, *axes[name][at + 1 :]]}},
-                "explored": f"with {size} for the 1 in axis {at} of {name}",
-            }
-            for size in "23"
-        )
-        yield from [three] if tried(runs, two) and tried(runs, three) else []
+        alike = [x for x in axes if at and axes[x][: at + 1] == axes[name][: at + 1]]  # as a cache and its scales
+        for names in filter(None, [alike, [name]]) if (name, at) not in done else ():
+            if all(tried(runs, longer(names, at, size)) for size in "23"):
+                done |= {(x, at) for x in names}
+                yield longer(names, at, "3")
+                break
 
 
 def _counts(runs: Runs, free: list[str], plain: Answer) -> Iterator[Idea]:
@@ -163,7 +169,7 @@ def _counts(runs: Runs, free: list[str], plain: Answer) -> Iterator[Idea]:
     example, elements = runs.example, sum(x.numel() for x in plain.results)
     for name in unbounded(runs, free) if elements and not _numbers(example) else ():
         tripled = answer_to(runs, multiplied(example, name, 3))
-        if tripled and sum(x.numel() for x in tripled.results) == 3 * elements:
+        if tripled and sum(x.numel() for x in tripled.results) >= 2 * elements:
             factors = [x for x in (11, 257) if x * elements <= MOST_ELEMENTS]
             yield from (idea for x in factors if answer_to(runs, idea := multiplied(example, name, x)))
 

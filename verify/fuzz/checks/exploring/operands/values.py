@@ -14,6 +14,7 @@ from verify.fuzz.checks.exploring.operands.ideas import answer_to, applied, argu
 from verify.fuzz.inputs.domain import argument_names, callable_of
 from verify.fuzz.inputs.dtypes import DIFFERENTIABLE, INTEGERS, dtype_name
 from verify.fuzz.inputs.example import Example
+from verify.fuzz.inputs.integers import SUMMED_UP
 from verify.fuzz.inputs.values import integer_range
 from verify.fuzz.model.contract import Operand
 from verify.fuzz.running.runs import Runs
@@ -138,7 +139,8 @@ def unbounded(runs: Runs, free: list[str]) -> Iterator[str]:
 
     for name, operand in integer_operands(runs, free).items():
         data = example.tensors[name]
-        has_role = (operand.below, operand.offsets, operand.prepare) != (None,) * 3 or name in runs.contract.operands
+        has_role = (operand.below, operand.offsets) != (None, None) or operand.prepare not in (None, SUMMED_UP)
+        has_role |= name in runs.contract.operands
         if has_role or name not in example.domain.given or data.itemsize < 4 or not data.numel():
             continue
         if data.min() >= 0 and 0 < data.max() < 2**16 and all(is_read(x) for x in example.arguments if x != name):
