@@ -63,6 +63,10 @@ def in_blocks(x, scales):
     return x * scales.repeat_interleave(16, 0).repeat_interleave(16, 1)[: len(x), : x.shape[1]]
 
 
+def in_bits(x, scales):
+    return x * scales.repeat_interleave(32, 1)[:, : x.shape[1]]
+
+
 def grouped(q, k):
     return q * k.repeat_interleave(q.shape[1] // k.shape[1], 1)
 
@@ -88,6 +92,8 @@ def grouped(q, k):
         (lambda a, b: (a.exp(), b.sin()), Call(r(4, 8), r(4, 8)), "m n, m n -> m n, m n", {}),
         (lambda a, b: a[:, None] * b, Call(r(8), r(8)), "m, n -> m n", {}),
         (lambda xs: [x.exp() for x in xs], Call([r(8), r(8)]), "m, n -> m, n", {}),
+        (lambda *xs: sum(xs), Call(*(r(2, 5, 2) for _ in range(6))), ", ".join(["m n k"] * 6) + " -> m n k", {}),
+        (in_bits, Call(r(4, 128), r(4, 4)), "m n, m (n+31)//32 -> m n", {}),
         (torch.nn.Linear(8, 3), Call(r(8, 8)), "n 8 -> n 3", {}),
         (lambda xs, *, by: sum(xs) * by["w"], Call([r(4, 8), r(4, 8)], by={"w": r(8)}), "m n, m n, n -> m n", {}),
     ],
@@ -173,6 +179,15 @@ def packed(x, cuts):
 def test_integer_tensors_keep_their_roles(reference, call, roles):
     *_, last = inferred(reference, call)[0].operands.values()
     assert {term: value for term, value in last.items() if term != "dtype"} == roles
+
+
+def test_a_top_k_names_no_expert_twice_though_the_reference_passes_over_unknown_ones():
+    def reference(experts, topk_ids):
+        return sum((topk_ids == at).sum(1, keepdim=True) * row for at, row in enumerate(experts))
+
+    domain = inferred(reference, Call(r(8, 16), r(20, 8).topk(3).indices))[1]
+    chosen = plain_example(domain, dict.fromkeys(domain.dims, 9), 0).tensors["topk_ids"]
+    assert chosen.shape == (9, 9) and chosen.sort().values.diff().all()
 
 
 WAYS = {

@@ -85,3 +85,11 @@ def test_a_reference_that_takes_gigabytes_of_small_operands_counts_as_refusing()
         return x + x.new_empty(2**30 if len(x) > 20 else 0)[:0].sum()  # 4 GiB, which it never touches
 
     assert inferred(greedy, Call(r(20)))[0].dims == {"n": {"max": 20}}
+
+
+def test_an_operand_that_only_long_sequences_read_still_varies():
+    def merged(parts, lse, lens):
+        weights = lse.masked_fill(torch.arange(lse.shape[1]) * 128 >= lens[:, None], -torch.inf).softmax(-1)
+        return (weights[..., None] * parts).sum(1)
+
+    assert inferred(merged, Call(r(4, 3, 8), r(4, 3), ints(100, 7, 300, 64)))[0].signature == "m n k, m n, m -> m k"

@@ -199,11 +199,12 @@ class Asker:
         return self.ask(shapes) is not None and all(
             answer.same(self.ask(shapes, changes=others | {name: change}))
             for others, answer in answers
-            for change in (changes if answer else ())
+            if answer is not None
+            for change in changes
         )
 
     def surroundings(self, shapes: Shapes, sizes: Sizes, name: str) -> list[dict[str, Change]]:
-        """Three choices of made-up values for the other integers, of which the first changes nothing.
+        """Choices of made-up values for the other integers, of which the first changes nothing.
 
         Equal indices, or sequences of one token, hide what a query or a length does.
         """
@@ -213,7 +214,11 @@ class Asker:
         cuts = {x: (cut, self.size(shapes, cut.slot)) for x, cut in self.cuts.items() if x in others and cut.slot}
         in_one: dict[str, Change] = {x: partial(_in_one, cut, size_of(size, sizes)) for x, (cut, size) in cuts.items()}
         indices = [x for x in others if x not in self.totals and x not in cuts]
-        return [{}, *(in_one | dict.fromkeys(indices, partial(_two_or_three, axis)) for axis in (-1, 0))]
+        varied = [in_one | dict.fromkeys(indices, partial(_two_or_three, axis)) for axis in (-1, 0)]
+        longest = {
+            x: self.filled(x, int(self.tensors[x].max())) for x in indices if is_length(x) and self.tensors[x].numel()
+        }
+        return [{}, *varied, *[longest] * bool(longest)]
 
     def filled(self, name: str, value: int) -> Change:
         """A running total still starts at zero."""

@@ -57,15 +57,18 @@ def integer_role(asker: Asker, shapes: Shapes, name: str, samples: Sequence[torc
     if rises and RISING.search(name):
         body = "x.sort().values" if own[0] else "torch.cat([x.new_zeros(1), x.sort().values[1:]])"
         return Role(replace(role, prepare=as_code(body)))
+    choices = None if sentinels or full else _choices(asker, shapes, name, role, size)
     if counts:
-        return _lengths(asker, shapes, name, replace(role, min=1 if full and (values != 0).all() else None), size)
+        return choices or _lengths(
+            asker, shapes, name, replace(role, min=1 if full and (values != 0).all() else None), size
+        )
     distinct = all(len(x[x >= 0].unique()) == len(x[x >= 0]) for x in (each.long() for each in samples))
     by_chance = math.exp(-len(own) * (len(own) - 1) / 2 / size_of(size, shapes.own)) > 0.02
     if distinct and (not by_chance or _is_permutation(sample) or _assigns(asker, shapes)):
         return Role(replace(role, unique=True))
     if rises and len(own) >= CLEARLY:
         return Role(replace(role, prepare=as_code("x.sort().values")))
-    return (not sentinels and _choices(asker, shapes, name, role, size)) or Role(role)
+    return choices or Role(role)
 
 
 def data_range(samples: Sequence[torch.Tensor]) -> Operand:

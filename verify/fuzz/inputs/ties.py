@@ -10,7 +10,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, combinations, combinations_with_replacement, count, islice, permutations, product
+from itertools import chain, combinations, combinations_with_replacement, count, groupby, islice, permutations, product
 
 import torch
 
@@ -249,7 +249,7 @@ class Ties:
         for group in (each for many in range(2, len(stuck) + 1) for each in combinations(stuck, many)):
             unit, root = math.gcd(*(own[name] for name in group)), group[0]
             if unit != own[root]:
-                if own[group[-1]] > 16 * unit:
+                if unit == 1 or own[group[-1]] > 16 * unit:
                     continue
                 root = next(self._fresh)
                 own[root] = self.at[root] = unit
@@ -269,7 +269,7 @@ class Ties:
             return [name]  # nothing tells which part the integer follows
         alone = self._is_alone(name)
         most = len(members) // 2 if alone and self.dims.get(name) == Dim() else len(members) - alone
-        for part in islice((part for many in range(most) for part in combinations(members, many + 1)), _MOST_PARTS):
+        for part in _parts(members, most):
             new = next(self._fresh)
             self.own[new], self.at[new] = self.own[name], self.at[name]
             if self._moves(new, slots := self.slots | dict.fromkeys(part, new)):
@@ -287,19 +287,25 @@ class Ties:
         if {*names_in(size)} & self._whole or not {*names_in(size)} <= self.dims.keys():
             return
         loose = [slot for slot in members if slot[0] not in self.asker.cuts]
-        parts = (part for many in range(1, len(members)) for part in combinations(loose, many))
-        for part in islice(parts, _MOST_PARTS):
-            new, before = next(self._fresh), self.slots
-            self.own[new], self.at[new] = size_of(size, self.own), size_of(size, self.at)
-            if self._moves(new, slots := before | dict.fromkeys(part, new)):
-                self.slots, self.dims[new] = slots, Dim()
-                if self._is_read(new):
-                    self.at[new] = self._small(new) if self._takes({new: self._small(new)}) else self.at[new]
-                    self._join_unread(self._split(new))
-                    return self._split_tied(size)
-                self.slots = before
-                del self.dims[new]
-            del self.own[new], self.at[new]
+        small = {name: self.at[name] for name in names_in(size)}
+        if size_of(size, self.at) == 1:  # one block, which the reference would broadcast against any size
+            self.at |= {name: self.own[name] for name in small}
+        is_split = any(self._comes_apart(size, part) for part in _parts(loose, len(members) - 1))
+        self.at |= small
+        if is_split:
+            self._split_tied(size)
+
+    def _comes_apart(self, size: str, part: Sequence[Slot]) -> bool:
+        new, before = next(self._fresh), self.slots
+        self.own[new], self.at[new] = size_of(size, self.own), size_of(size, self.at)
+        self.slots, self.dims[new] = before | dict.fromkeys(part, new), Dim()
+        if not (self._moves(new, self.slots) and self._is_read(new)):
+            self.slots = before
+            del self.own[new], self.at[new], self.dims[new]
+            return False
+        self.at[new] = self._small(new) if self._takes({new: self._small(new)}) else self.at[new]
+        self._join_unread(self._split(new))
+        return True
 
     def _join_unread(self, parts: list[str]) -> None:
         """A part that the reference cuts short, as `zip` does, goes back to one on the same axis of another tensor."""
@@ -395,6 +401,20 @@ class Ties:
         self.dims |= {name: Dim(min=names.get(least, self.own[least])) for name, least in floors.items()}
         self.at, self.own = ({new: sizes[old] for old, new in names.items()} for sizes in (self.at, self.own))
         return self.shapes()
+
+
+def _parts(members: Sequence[Slot], most: int) -> list[tuple[Slot, ...]]:
+    """The smallest parts, of up to `most` axes; then each tensor's first axis, as a batch is beside as many heads."""
+    axes = [list(slots) for _, slots in groupby(members, key=lambda slot: slot[0])]
+    firsts, alone = (slots[0] for slots in axes if slots[1:]), [slots[0] for slots in axes if not slots[1:]]
+    likely = (
+        (*shared, *some)
+        for shared in filter(None, [tuple(firsts)])
+        for many in range(len(alone) + 1)
+        for some in combinations(alone, many)
+    )
+    rest = (part for many in range(most) for part in combinations(members, many + 1))
+    return list(dict.fromkeys([*islice(rest, _MOST_PARTS), *islice(likely, _MOST_PARTS // 3 * (most > 1))]))
 
 
 def _one_for_each_sequence(asker: Asker, leader: str) -> str:

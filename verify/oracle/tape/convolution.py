@@ -25,8 +25,9 @@ class _Taps:
     """The padded input and the weight, each with an axis of groups."""
 
     def __init__(self, x: Tensor, weight: Tensor, groups: int, *steps: list[int]) -> None:
-        self._strides, self._pads, self._dilations = (each * ((x.dim() - 2) // len(each)) for each in steps)
-        padded = torch.nn.functional.pad(x, [pad for pad in reversed(self._pads) for _ in "lr"])
+        self._strides, pads, self._dilations = (each * ((x.dim() - 2) // len(each)) for each in steps)
+        self._ends = [end for pad in reversed(pads) for end in (pad, pad)]
+        padded = torch.nn.functional.pad(x, self._ends)
         self.x, self.weight = padded.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
 
     def __iter__(self) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
@@ -38,8 +39,7 @@ class _Taps:
             yield (..., *tap), (..., *met)
 
     def unpadded(self, x: Tensor) -> Tensor:
-        inner = (slice(pad, size - pad) for pad, size in zip(self._pads, x.shape[3:], strict=True))
-        return x[(..., *inner)].flatten(1, 2).contiguous()
+        return torch.nn.functional.pad(x, [-pad for pad in self._ends]).flatten(1, 2).contiguous()
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
