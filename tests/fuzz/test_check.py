@@ -12,8 +12,8 @@ from verify.device import open_device
 from verify.device.faults import NotModelled
 from verify.fuzz.entry.api import run_here
 from verify.fuzz.examples.subject import RunSettings
+from verify.fuzz.inputs.threads import torch_threads
 from verify.fuzz.model.contract import make_contract
-from verify.fuzz.running.runs import torch_threads
 from verify.fuzz.schedule.job import Job
 from verify.run import WorkerSpoiled
 

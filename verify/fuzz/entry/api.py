@@ -13,8 +13,8 @@ from verify.errors import UsageError
 from verify.fuzz.entry.ahead import CompilingAhead
 from verify.fuzz.entry.explore import Explorer
 from verify.fuzz.examples.subject import RunSettings, Subject
+from verify.fuzz.inputs.threads import torch_threads
 from verify.fuzz.model.contract import Contract, make_contract
-from verify.fuzz.running.runs import torch_threads
 from verify.fuzz.schedule.job import Job
 from verify.fuzz.store.folder import DEFAULT_FOLDER
 from verify.results.kernels import KernelResult
@@ -64,7 +64,6 @@ def check_contract(
 def run_here(contract: Contract, device: Device, settings: RunSettings, job: Job) -> KernelResult:
     with ready(device), older_objects_frozen():
         explorer = Explorer(Subject(contract, device, settings, Context()))
-        # On a busy machine, torch's threads wait for each other far longer than a small op takes.
         with torch_threads(1), closing(CompilingAhead(explorer)) as ahead:
             while tasks := job.take(1):
                 ahead.of(tasks[0], job.waiting)

@@ -24,6 +24,7 @@ from verify.fuzz.examples.examine import examine
 from verify.fuzz.inputs.dtypes import bits, copies_on
 from verify.fuzz.inputs.example import Example, with_sizes
 from verify.fuzz.inputs.shapes import MAX_ELEMENTS, largest_tensor, project
+from verify.fuzz.inputs.threads import torch_threads
 from verify.fuzz.model.kinds import Covered, Kind, Severity
 from verify.fuzz.model.observations import family_of
 from verify.fuzz.running.arena import POISONS
@@ -33,7 +34,7 @@ from verify.fuzz.running.promises import is_named, weighed
 from verify.fuzz.running.reference import Comparison, Expected, Rejected
 from verify.fuzz.running.remarks import Fallback, Remark, Report
 from verify.fuzz.running.roughly import far_off, is_in_question, widest_share
-from verify.fuzz.running.runs import Runs, Setup, torch_threads
+from verify.fuzz.running.runs import Runs, Setup
 from verify.oracle.judgement import Judgement, Ruling
 from verify.oracle.tolerance import Rms
 from verify.results.verdicts import Omitted

@@ -32,6 +32,7 @@ from verify.fuzz.inputs.layouts import CONTIGUOUS, GIVEN, LAYOUTS, Layout
 from verify.fuzz.inputs.modules import ModuleState, module_state
 from verify.fuzz.inputs.roles import derived_by_the_caller, float_dtypes, float_role
 from verify.fuzz.inputs.shapes import MAX_ELEMENTS, project, smallest_sizes
+from verify.fuzz.inputs.threads import torch_threads
 from verify.fuzz.inputs.ties import PRIMES, Ties, output_axes, with_integers
 from verify.fuzz.model.call import Blank, Call, leaves, map_leaves
 from verify.fuzz.model.contract import DEFAULT_DTYPES, Contract, Depends, Dim, Operand, stated_fields
@@ -109,7 +110,9 @@ def domain_of_call(
     draft = _draft_of_call(contract, call, signature)
     if not draft.given and not state.given:
         raise UsageError(f"a call of {contract.name} holds no tensor: {call!r:.200}")
-    draft = _inferred(contract, draft, state) if infers else draft
+    if infers:
+        with torch_threads(1):
+            draft = _inferred(contract, draft, state)
     if signature is None and len(contract.like or ()) > 1:  # one call may lack a dimension that another has
         contract = replace(contract, dims={name: dim for name, dim in contract.dims.items() if name in draft.dims})
     domain = _assemble(contract, draft, state)

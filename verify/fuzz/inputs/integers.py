@@ -59,9 +59,8 @@ def integer_role(asker: Asker, shapes: Shapes, name: str, samples: Sequence[torc
         return Role(replace(role, prepare=as_code(body)))
     choices = None if sentinels or full else _choices(asker, shapes, name, role, size)
     if counts:
-        return choices or _lengths(
-            asker, shapes, name, replace(role, min=1 if full and (values != 0).all() else None), size
-        )
+        least = 1 if full and (values != 0).all() else None
+        return choices or _lengths(asker, shapes, name, replace(role, min=least), size)
     distinct = all(len(x[x >= 0].unique()) == len(x[x >= 0]) for x in (each.long() for each in samples))
     by_chance = math.exp(-len(own) * (len(own) - 1) / 2 / size_of(size, shapes.own)) > 0.02
     if distinct and (not by_chance or _is_permutation(sample) or _assigns(asker, shapes)):

@@ -28,7 +28,7 @@ _NUMBER = -1  # the axis in the slot of an integer argument
 PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31)
 _HIGH = 523
 _BLOCKS = (2, 4, 8, 16, 32, 64, 128, 256)
-_MOST_PARTS, _MOST_TIES = 48, 40
+_MOST_PARTS, _MOST_LIKELY, _MOST_TIES = 48, 16, 40
 
 
 def with_integers(asker: Asker, shapes: Shapes, outputs: Sequence[Sequence[str]]) -> Shapes:
@@ -405,16 +405,13 @@ class Ties:
 
 def _parts(members: Sequence[Slot], most: int) -> list[tuple[Slot, ...]]:
     """The smallest parts, of up to `most` axes; then each tensor's first axis, as a batch is beside as many heads."""
-    axes = [list(slots) for _, slots in groupby(members, key=lambda slot: slot[0])]
-    firsts, alone = (slots[0] for slots in axes if slots[1:]), [slots[0] for slots in axes if not slots[1:]]
-    likely = (
-        (*shared, *some)
-        for shared in filter(None, [tuple(firsts)])
-        for many in range(len(alone) + 1)
-        for some in combinations(alone, many)
+    smallest = (part for many in range(most) for part in combinations(members, many + 1))
+    by_tensor = [list(slots) for _, slots in groupby(members, key=lambda slot: slot[0])]
+    firsts, alone = [x[0] for x in by_tensor if len(x) > 1], [x[0] for x in by_tensor if len(x) == 1]
+    likely = ((*firsts, *some) for many in range(len(alone) + 1) for some in combinations(alone, many))
+    return list(
+        dict.fromkeys([*islice(smallest, _MOST_PARTS), *islice(likely, _MOST_LIKELY if firsts and most else 0)])
     )
-    rest = (part for many in range(most) for part in combinations(members, many + 1))
-    return list(dict.fromkeys([*islice(rest, _MOST_PARTS), *islice(likely, _MOST_PARTS // 3 * (most > 1))]))
 
 
 def _one_for_each_sequence(asker: Asker, leader: str) -> str:

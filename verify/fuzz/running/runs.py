@@ -39,16 +39,6 @@ from verify.twin.questions.specimen import Specimen
 THRIFTY_SECONDS, _USUAL_SECONDS, _PATIENT_SECONDS = 1.5, 30, 100
 
 
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 @dataclass(frozen=True)
 class Setup:
     """What all examples of a kernel share."""
