@@ -1,4 +1,4 @@
-"""Clusters, barriers, timers, descriptor edges and uncommon instructions give the bits that an H200 gave."""
+"""Clusters, barriers, timers, descriptor edges, stores that meet and uncommon instructions give a Hopper card's bits."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ CASES = [*synchronisation_cases(), *uncommon_cases()]
 
 @pytest.mark.parametrize("group", dict.fromkeys(case.group for case in CASES))
 def test_recorded_cases(group):
-    recorded = recording.load(Path(__file__).with_name("edges.xz")).entries
+    recorded = [x for file in ("edges.xz", "stores.xz") for x in recording.load(Path(__file__).with_name(file)).entries]
     entries = {entry.case.name: entry for entry in recorded if entry.case.group == group}
     cases = {case.name: case for case in CASES if case.group == group}
     assert {name: entry.case for name, entry in entries.items()} == cases, "a case has changed: record it again"

@@ -1,8 +1,9 @@
 # mypy: allow-untyped-defs
-"""Cases for clusters, barriers, fences, timers and the edges of tensor descriptors."""
+"""Cases for clusters, barriers, fences, timers, stores to one place, and the edges of tensor descriptors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import triton
 import triton.language as tl
@@ -136,6 +137,37 @@ def handover(release: str, acquire: str, store: str = "relaxed.gpu", load: str =
     )
 
 
+def _stores_that_meet() -> Iterator[CardCase]:
+    """Lanes store their own numbers to few places in their warp's 128 bytes. PTX leaves open which of them stays."""
+    places = {
+        "one place": "mov.u32 a, 0;",
+        "pairs": "shr.u32 a, t, 1;",
+        "fours": "shr.u32 a, t, 2;",
+        "every other lane": "and.b32 a, t, 1;",
+        "every eighth lane": "and.b32 a, t, 7;",
+        "every sixteenth lane": "and.b32 a, t, 15;",
+        "scattered": "mul.lo.u32 a, x, 0x9E3779B1; shr.u32 a, a, 29;",
+        "some lanes": "mul.lo.u32 a, x, 0x9E3779B1; setp.lt.s32 p, a, 0; bfe.u32 a, a, 20, 2;",
+    }
+    stores = {
+        "st.shared.u8": (1, "b"),
+        "st.shared.u16": (2, "b"),
+        "st.shared.u32": (4, "b"),
+        "st.shared.v2.u32": (8, "{b, b}"),
+        "st.shared.v4.u32": (16, "{b, b, b, b}"),
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16": (16, "{b, x, y, t}"),
+    }
+    for (store, (size, values)), (name, place) in product(stores.items(), places.items()):
+        if name != "some lanes" or "aligned" not in store:
+            body = (
+                f"st.shared.u32 [own], 0; bar.sync 0; setp.eq.u32 p, t, t; add.u32 b, t, 1; {place}"
+                f"mul.lo.u32 a, a, {size}; and.b32 a, a, 127; and.b32 y, t, 96; mad.lo.u32 a, y, 4, a;"
+                "add.u32 a, a, buffer; add.u32 x, b, 1000; add.u32 y, b, 2000; add.u32 t, b, 3000;"
+                f"{'@p' * (name == 'some lanes')} {store} [a], {values}; bar.sync 0; ld.shared.u32 y, [own];"
+            )
+            yield _case("stores that meet", f"{store} to {name}", body)
+
+
 def _descriptor_edges() -> Iterator[CardCase]:
     for dtype in ("int8", "float16", "float32", "float64"):
         whole, tile = Tensor(dtype, (8, 64), "wide", output=True), Tensor(dtype, (8, 32), "wide")
@@ -151,4 +183,4 @@ def _descriptor_edges() -> Iterator[CardCase]:
 
 
 def synchronisation_cases() -> list[CardCase]:
-    return [*_clusters(), *_synchronisation(), *_descriptor_edges()]
+    return [*_clusters(), *_synchronisation(), *_stores_that_meet(), *_descriptor_edges()]

@@ -1,7 +1,7 @@
 """Turns the addresses of each state space into host pointers. No access gets past without a bounds check."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from verify.device.engine.native import clocks, shared
@@ -25,6 +25,8 @@ from verify.device.engine.native.structures import (
     as_pointer,
     tag_of,
 )
+
+_BYTES_A_PASS = 128
 
 
 def address_of(operand: list[Leaf], lane: Value | None) -> Value:
@@ -160,12 +162,13 @@ class Lanes:
         self.before_write(buffer)
         with r.when(adjacent):
             self.host(self.mask.like(0)).store(buffer.load("i8", size * LANES))
-        backwards = r.launch["reverse"].get().ne(0) if isinstance(self, Global) else None
         with r.when(~adjacent):
-            r.for_lanes(
-                self.mask, lambda i: self.host(i).store(self._own_bytes(buffer, i).load(*_unit(size))), backwards
-            )
+            self._in_order(lambda i: self.host(i).store(self._own_bytes(buffer, i).load(*_unit(size))))
         self.after_write(buffer)
+
+    def _in_order(self, store: Callable[[Value], None]) -> None:
+        """Of lanes that write one place, the last in this order stays."""
+        self.r.for_lanes(self.mask, store)
 
     @property
     def _fixed_size(self) -> int:
@@ -194,6 +197,9 @@ class Global(Lanes):
     def are_adjacent(self) -> Value:
         hosts, steps = self.located + HOSTS, self.r.lane.to("i64") * self.size
         return (hosts.load("i64", LANES).eq(hosts.load("i64") + steps).mask() & self.mask).eq(-1)
+
+    def _in_order(self, store: Callable[[Value], None]) -> None:
+        self.r.for_lanes(self.mask, store, self.r.launch["reverse"].get().ne(0))
 
     def before_write(self, new: Value) -> None:
         self.old = self.r.allocate(self._fixed_size * LANES)
@@ -232,6 +238,20 @@ class Shared(Lanes):
 
     def host(self, lane: Value) -> Value:
         return self.memory + (self.offsets + lane.to("i64") * 4).load("i32")
+
+    def _in_order(self, store: Callable[[Value], None]) -> None:
+        """The card stores 128 bytes a pass, and the lowest lane of a pass wins.
+
+        That decides bits: the lanes of a fused reduction hold sums that differ by a rounding, and store them all.
+        """
+        r, count = self.r, min(LANES, _BYTES_A_PASS // self._fixed_size)
+        with r.when(self.mask.eq(-1)):
+            for number in range(LANES):
+                store(self.mask.like(number ^ count - 1))
+        with r.when(self.mask.ne(-1)), r.count(self.mask.like(LANES // count)) as number:
+            lanes = self.mask & self.mask.like((1 << count) - 1) << number * count
+            with r.set_bits(lanes, r.constant(1, "i1")) as lane:
+                store(lane)
 
     def before_write(self, new: Value) -> None:
         shared.check(self.r, self.offsets, self.mask, self._fixed_size, self.stamp, self.access, new)
