@@ -1,4 +1,4 @@
-"""Clusters, barriers, timers, descriptor edges, stores that meet and uncommon instructions give a Hopper card's bits."""
+"""Clusters, barriers, timers, descriptor edges, stores that meet and uncommon instructions give Hopper's bits."""
 
 from pathlib import Path
 

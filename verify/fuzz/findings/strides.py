@@ -55,7 +55,9 @@ def blamed_on(views: list[str], problem: Problem, report: Report) -> tuple[Probl
     plain = plain.with_arguments(layout=Layout())
     faults = _ignored(runs, plain) if runs.run(plain).error is None else {}
     lenders = {name: lender for name in faults if (lender := _lender(runs, plain, name, faults))}
-    misread = [name for name in views if name in faults] + [name for name in lenders if lenders[name] in views]
+    misread = [name for name in views if name in faults]
+    if not problem.location:  # an access that has gone astray by itself may be another tensor's
+        misread += [name for name, lender in lenders.items() if lender in views]
     if not misread:
         advice = f"This goes away with {either(views, 'and')} contiguous. {_ASSUMED}"
         condition = f"only when {either(views)} is not contiguous"

@@ -248,8 +248,8 @@ class Shared(Lanes):
         with r.when(self.mask.eq(-1)):
             for number in range(LANES):
                 store(self.mask.like(number ^ count - 1))
-        with r.when(self.mask.ne(-1)), r.count(self.mask.like(LANES // count)) as number:
-            lanes = self.mask & self.mask.like((1 << count) - 1) << number * count
+        with r.when(self.mask.ne(-1)), r.count(self.mask.like(LANES // count)) as turn:
+            lanes = self.mask & self.mask.like((1 << count) - 1) << turn * count
             with r.set_bits(lanes, r.constant(1, "i1")) as lane:
                 store(lane)
 
