@@ -57,9 +57,9 @@ def test_packed_attention_varies_though_short_sequences_hide_its_queries():
         spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
         return torch.cat([attend(q[a:b], k[c:d], v[c:d]) for (a, b), (c, d) in spans])
 
-    terms, _ = inferred(packed, Call(r(48, 4, 8), r(96, 2, 8), r(96, 2, 8), ints(0, 16, 48), ints(0, 32, 96)))
-    queries, keys = (each.split()[0] for each in terms.signature.split(", ")[:2])
-    assert [terms.operands[name]["offsets"] for name in ("cu_q", "cu_k")] == [queries, keys] != [keys, keys]
+    terms, _ = inferred(packed, Call(r(48, 4, 8), r(96, 2, 8), r(96, 2, 8), ints(0, 9, 16, 48), ints(0, 9, 32, 96)))
+    assert terms.signature == "m 2*n p, r n p, r n p, s, s -> m 2*n p"
+    assert [terms.operands[name]["offsets"] for name in ("cu_q", "cu_k")] == ["m", "r"]
 
 
 def gathered(cache, table, cu_lens):

@@ -286,11 +286,13 @@ class Ties:
             return
         if {*names_in(size)} & self._whole or not {*names_in(size)} <= self.dims.keys():
             return
-        loose = [slot for slot in members if slot[0] not in self.asker.cuts]
+        cuts = tuple(slot for slot in members if slot[0] in self.asker.cuts)  # those stay together
+        parts = _parts([slot for slot in members if slot not in cuts], len(members) - 1)
+        parts += [cuts] * (0 < len(cuts) < len(members))
         small = {name: self.at[name] for name in names_in(size)}
         if size_of(size, self.at) == 1:  # one block, which the reference would broadcast against any size
             self.at |= {name: self.own[name] for name in small}
-        is_split = any(self._comes_apart(size, part) for part in _parts(loose, len(members) - 1))
+        is_split = any(self._comes_apart(size, part) for part in parts)
         self.at |= small
         if is_split:
             self._split_tied(size)
